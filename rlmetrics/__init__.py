@@ -1,0 +1,46 @@
+"""Metrics for reinforcement learning on language models, exact on any number of GPUs.
+
+Use the metrics on their own, `RLTracker` in any training loop, or the adapters in
+`rlmetrics.callbacks` with Lightning and TRL.
+
+>>> import torch, rlmetrics
+>>> tracker = rlmetrics.RLTracker()
+>>> mask = torch.tensor([[1, 1, 1, 1], [1, 0, 0, 0]])
+>>> tracker.record_tokens(prompt_lengths=[3, 2], generation_mask=mask)
+>>> tracker.step()["train/total_num_tokens"]
+10
+"""
+
+from rlmetrics import functional
+from rlmetrics._diagnosis.result import Diagnosis
+from rlmetrics._tracking.tracker import RLTracker
+from rlmetrics.metrics import (
+    GradNorm,
+    JSDivergence,
+    LogitDivergence,
+    LogprobMismatch,
+    PolicyStats,
+    RewardStats,
+    StepTime,
+    Throughput,
+    TokenCounts,
+)
+from rlmetrics.metrics._mismatch import diagnose
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Diagnosis",
+    "GradNorm",
+    "JSDivergence",
+    "LogitDivergence",
+    "LogprobMismatch",
+    "PolicyStats",
+    "RLTracker",
+    "RewardStats",
+    "StepTime",
+    "Throughput",
+    "TokenCounts",
+    "diagnose",
+    "functional",
+]

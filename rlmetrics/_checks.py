@@ -1,0 +1,56 @@
+"""Checks of settings. Each returns the value in its plain Python form, or says what is wrong."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+
+def number(name: str, value: Any, *, above: float = -math.inf, below: float = math.inf) -> float:
+    """Require a finite number strictly between the bounds."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not above < float(value) < below:
+        if below < math.inf:
+            wanted = f"a number strictly between {above:g} and {below:g}"
+        else:
+            wanted = "a finite number" + (f" above {above:g}" if above > -math.inf else "")
+        raise ValueError(f"`{name}` must be {wanted}, got {value!r}.")
+    return float(value)
+
+
+def count(name: str, value: Any, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"`{name}` must be an integer of at least {least}, got {value!r}.")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"`{name}` must be True or False, got {value!r}.")
+    return value
+
+
+def items(name: str, value: Any) -> tuple[Any, ...]:
+    """Require a list or tuple. A bare string would be read letter by letter."""
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise ValueError(f"`{name}` must be a list or tuple, got {value!r}.")
+    return tuple(value)
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    if isinstance(value, str) and value in options:
+        return value
+    if len(options) <= 16:
+        remedy = f"Use one of {', '.join(map(repr, options))}."
+    elif close := difflib.get_close_matches(str(value), options, n=3):
+        remedy = f"Did you mean {' or '.join(map(repr, close))}?"
+    else:
+        remedy = "The keys are listed in docs/metrics.md."
+    raise ValueError(f"`{name}` got the unknown name {value!r}. {remedy}")
+
+
+def kl_bands(value: Any) -> tuple[float, float]:
+    bands = [number("kl_bands", band, above=0) for band in items("kl_bands", value)]
+    if len(bands) != 2 or bands[0] >= bands[1]:
+        raise ValueError(f"`kl_bands` must be two rising numbers, as (5e-3, 2e-2), got {value!r}.")
+    return bands[0], bands[1]

@@ -1,0 +1,1 @@
+"""Checks inputs and brings them into the one form that the metrics read."""

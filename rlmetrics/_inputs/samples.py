@@ -1,0 +1,157 @@
+"""The samples of one call: how many there are, which count, and which tokens belong to each."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlmetrics._inputs.convert import move, to_tensor
+
+
+class RefusedInputError(ValueError):
+    """Values that were found to be wrong on the device, and are reported once it is read."""
+
+    def __init__(self, message: str | Iterable[str]) -> None:
+        if not isinstance(message, str):
+            message = (
+                " ".join(f"`{name}` {_explain(name)}" for name in dict.fromkeys(message))
+                + " The calls that passed it were left out. All else is kept for the next report."
+            )
+        super().__init__(message)
+
+
+def _explain(name: str) -> str:
+    if name.endswith("mask") or name == "truncated":
+        return (
+            "held values other than 0 and 1, such as token ids or weights. Pass a bool mask, "
+            "for example `weights != 0`."
+        )
+    if name.endswith("lengths") or name == "num_tokens":
+        return "held a negative or fractional count. Drop filler rows with `sample_mask`."
+    if name in ("policy_lag", "seconds"):
+        return "held a negative or non-finite value. Pass a number from 0 up."
+    if name == "cu_seqlens":
+        return "must start at 0, never fall, and end within the packed row."
+    return (
+        "had a row whose length does not fit the mask. Give one value per selected token, or one "
+        "per slot from the start of the row."
+    )
+
+
+def is_count(values: Tensor) -> Tensor:
+    return (values >= 0) & (values % 1 == 0)
+
+
+class Samples:
+    """Reads the per-sample arguments of one call, and collects the faults found on the device.
+
+    Attributes:
+        keep: Bool `[samples]`, false for filler rows.
+        segments: For packed rows, each token's sample as `[1, length]`; otherwise `None`.
+        faults: A bool scalar per checked argument, true where the call must be refused.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        shape: torch.Size,
+        device: torch.device,
+        sample_mask: Any = None,
+        cu_seqlens: Any = None,
+    ) -> None:
+        """Take the number of samples from `cu_seqlens`, else from argument `name` of `shape`."""
+        self.device = device
+        self.faults: dict[str, Tensor] = {}
+        self.segments: Tensor | None = None
+        self._within: Tensor | None = None
+        self._source = f"`{name}` has shape {list(shape)}"
+        self.count = shape[0]
+        if cu_seqlens is not None:
+            self._unpack(shape, to_tensor("cu_seqlens", cu_seqlens))
+        self.keep = torch.ones(self.count, dtype=torch.bool, device=device)
+        self._drops_rows = sample_mask is not None
+        if self._drops_rows:
+            self.keep = self.flags("sample_mask", sample_mask)
+
+    def _unpack(self, shape: torch.Size, bounds: Tensor) -> None:
+        if len(shape) != 2 or shape[0] != 1:
+            raise ValueError(
+                f"With `cu_seqlens`, tokens are packed in one row, but {self._source}. Pass shape "
+                "[total] or [1, total], or leave `cu_seqlens` out."
+            )
+        if bounds.ndim != 1 or len(bounds) < (2 if shape[1] else 1):
+            raise ValueError(
+                f"`cu_seqlens` has shape {list(bounds.shape)}. Pass [samples + 1] offsets, from 0 "
+                "to the number of packed tokens."
+            )
+        bounds = move(bounds, self.device)
+        self.count = len(bounds) - 1
+        self._source = f"`cu_seqlens` describes {self.count} samples"
+        self.faults["cu_seqlens"] = (
+            (bounds[0] != 0) | (bounds[-1] > shape[1]) | ~is_count(bounds.diff()).all()
+        )
+        positions = torch.arange(shape[1], device=self.device)[None]
+        self.segments = torch.searchsorted(bounds[1:-1].long().contiguous(), positions, right=True)
+        self._within = positions < bounds[-1]
+
+    def require(self, name: str, holds: Tensor) -> None:
+        """Refuse the call, once the device is read, unless `holds` for every kept sample."""
+        self.faults[name] = (~holds & self.keep).any()
+
+    def require_rows(self, name: str, shape: torch.Size) -> None:
+        if len(shape) == 0 or shape[0] != self.count:
+            raise ValueError(
+                f"`{name}` has shape {list(shape)}, but {self._source}. Pass one row per sample."
+            )
+
+    def vector(self, name: str, value: Any) -> Tensor:
+        """Read one number per sample."""
+        vector = to_tensor(name, value)
+        if vector.shape != (self.count,):
+            raise ValueError(
+                f"`{name}` has shape {list(vector.shape)}, but {self._source}. Pass one value per "
+                f"sample, with shape [{self.count}]."
+            )
+        return move(vector, self.device)
+
+    def flags(self, name: str, value: Any) -> Tensor:
+        """Read one bool per sample."""
+        return self.binary(name, self.vector(name, value)[:, None], packed=False)[:, 0]
+
+    def lengths(self, name: str, value: Any) -> Tensor:
+        """Read one token count per sample. Filler rows get 0."""
+        lengths = self.vector(name, value)
+        if lengths.dtype == torch.bool:
+            raise TypeError(f"`{name}` is a bool tensor. Pass token counts, or pass it as a mask.")
+        self.require(name, is_count(lengths))
+        return lengths.where(self.keep, 0).long()
+
+    def binary(self, name: str, mask: Tensor, *, packed: bool) -> Tensor:
+        """Turn a `[rows, length]` mask of any dtype into a bool one."""
+        mask = move(mask, self.device)
+        if mask.dtype != torch.bool and mask.numel():
+            if packed:
+                self.faults[name] = self.select((mask != 0) & (mask != 1)).any()
+            elif mask.is_floating_point():
+                self.require(name, (mask - 1).mul_(mask).abs_().amax(1) == 0)
+            else:
+                self.require(name, (mask.amin(1) >= 0) & (mask.amax(1) <= 1))
+        return mask.bool()
+
+    def per_token(self, values: Tensor) -> Tensor:
+        """Spread `[samples]` values so that they broadcast over the tokens."""
+        return values[:, None] if self.segments is None else values[self.segments]
+
+    def per_sample(self, mask: Tensor) -> Tensor:
+        """Count the selected tokens of each sample."""
+        if self.segments is None:
+            return mask.sum(1)
+        counts = torch.zeros(self.count, dtype=torch.int64, device=self.device)
+        return counts.scatter_add(0, self.segments[0], mask[0].long())
+
+    def select(self, mask: Tensor) -> Tensor:
+        """Remove from a token mask the filler rows, and the slots after the last packed sample."""
+        if self._within is not None:
+            mask = mask & self._within
+        return mask & self.per_token(self.keep) if self._drops_rows else mask

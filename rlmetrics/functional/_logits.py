@@ -1,0 +1,81 @@
+"""Exact divergences between two distributions over the vocabulary."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlmetrics.functional._logprobs import LOGPROB_FLOOR
+from rlmetrics.functional._tensors import blocks, require_same_shape, working_dtype
+
+# Logits per block: small enough for a CPU's cache, large enough to keep a GPU busy.
+_CPU_BLOCK = 1 << 16
+_ACCELERATOR_BLOCK = 1 << 21
+# exp() is ten times slower on a CPU where it underflows, and e^-60 adds nothing to any sum.
+_NEGLIGIBLE = -60.0
+
+
+class LogitTerms(NamedTuple):
+    """One value per token. `js` and `kl` are NaN where a row is no distribution."""
+
+    js: Tensor
+    kl: Tensor
+    top1_agrees: Tensor
+
+
+@torch.no_grad()
+def logit_divergence(trainer_logits: Tensor, sampler_logits: Tensor) -> LogitTerms:
+    """Jensen-Shannon divergence and KL(sampler, trainer) over the last axis, in nats.
+
+    A logit more than 9984 below its row's largest counts as -inf, so `-1e9` and `finfo.min` mask
+    as -inf does. The KL is inf where the trainer rules out a token that the sampler allows. The
+    work is done in blocks, so its memory does not grow with the number of tokens.
+
+    >>> certain = torch.tensor([0.0, -math.inf])
+    >>> logit_divergence(certain, certain.flip(0))
+    LogitTerms(js=tensor(0.6931), kl=tensor(inf), top1_agrees=tensor(False))
+    """
+    require_same_shape(trainer_logits=trainer_logits, sampler_logits=sampler_logits)
+    shape, device = trainer_logits.shape, trainer_logits.device
+    if not shape or not shape[-1]:
+        raise ValueError(f"`trainer_logits` has shape {list(shape)}. Pass [..., vocabulary].")
+    dtype = working_dtype(trainer_logits, sampler_logits)
+    # Indexing, unlike reshape, never copies a slice such as logits[:, :-1].
+    trainer, sampler = trainer_logits[None, None], sampler_logits[None, None]
+    *outer, rows, length, vocabulary = trainer.shape
+    tokens = max(1, (_CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK) // vocabulary)
+    results = torch.empty(*outer, rows, length, 3, dtype=dtype, device=device)
+    for index in itertools.product(*map(range, outer)):
+        for block in blocks(rows, length, tokens):
+            at = (*index, *block)
+            results[at] = _block(trainer[at].to(dtype), sampler[at].to(dtype))
+    js, kl, agrees = results[0, 0].unbind(-1)
+    return LogitTerms(js.clamp(0, math.log(2)), kl.clamp(min=0), agrees.bool())
+
+
+def _block(trainer: Tensor, sampler: Tensor) -> Tensor:
+    # Working from the logits' difference keeps a small gap that log_softmax would round away.
+    x = (trainer - trainer.amax(-1, keepdim=True)).clamp_(min=LOGPROB_FLOOR)
+    y = (sampler - sampler.amax(-1, keepdim=True)).clamp_(min=LOGPROB_FLOOR)
+    gap = x - y
+    agrees = (x + y).amax(-1) == 0
+    ruled_out = gap.amin(-1) < LOGPROB_FLOOR / 2
+    p, q = x.clamp_(min=_NEGLIGIBLE).exp_(), y.clamp_(min=_NEGLIGIBLE).exp_()
+    q_total = q.sum(-1, keepdim=True)
+    growth = (p - q).sum(-1, keepdim=True) / q_total
+    p_total = p.sum(-1, keepdim=True)
+    gap -= growth.log1p().where(growth.abs() < 0.5, (p_total / q_total).log())
+    both = p.mul_(q_total / p_total).add_(q)  # p + q, like q still scaled by q_total
+
+    # With u = tanh(gap/2) = (p - q)/(p + q), each entry adds (p - q) - q gap to the KL, and
+    # (p + q)/2 (log(1 + |u|) - (1 - |u|) |gap|/2) to the JSD. Neither term is ever negative.
+    q.mul_(gap)
+    half = gap.mul_(0.5)
+    u = half.tanh()
+    kl = q.addcmul_(both, u, value=-1).sum(-1).neg_()
+    js = u.abs_().log1p().addcmul_(u.sub_(1), half.abs_()).mul_(both).sum(-1) / 2
+    scale = q_total[..., 0]
+    kl = (kl / scale).masked_fill_(ruled_out, math.inf)
+    return torch.stack([js / scale, kl, agrees.to(kl.dtype)], dim=-1)

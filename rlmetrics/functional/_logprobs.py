@@ -1,0 +1,139 @@
+"""Divergences from the log-probs of sampled tokens.
+
+Everything is computed from the gap `d = trainer_logprobs - sampler_logprobs` alone. No
+probability is formed, so nothing underflows, and no two nearly equal terms are subtracted.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlmetrics.functional._tensors import at_most, below, require_same_shape, working_dtype
+
+# OpenAI-style servers send -9999 for -inf, and bfloat16 rounds that to -9984.
+LOGPROB_FLOOR = -9984.0
+# Rounding can lift a log-prob a little above 0. Anything higher is a logit or a probability.
+LOGPROB_CEILING = 0.01
+# Gaps are clamped to this inside exponentials, which keeps even r^2 finite in float32.
+GAP_LIMIT = 30.0
+
+
+class GapTerms(NamedTuple):
+    """Per-token functions of the gap `d`, with `r = exp(d)`."""
+
+    ratio: Tensor  # r
+    inverse_ratio: Tensor  # 1 / r
+    ratio_minus_one: Tensor
+    gen_kl: Tensor  # r - 1 - d
+    policy_kl: Tensor  # 1/r - 1 + d
+    js: Tensor  # log cosh(d/2)
+    weighted_js: Tensor  # (1 + r)/2 * ((d/2) tanh(d/2) - log cosh(d/2))
+
+
+def gap_terms(gap: Tensor) -> GapTerms:
+    """Compute every term from one exponential and one logarithm. `gap` must be finite."""
+    d = gap.clamp(-GAP_LIMIT, GAP_LIMIT)
+    excess = gap - d
+    ratio = d.exp()
+    inverse = ratio.reciprocal()
+
+    # Near 0, exp(d) - 1 - d cancels, so it comes from the series of cosh(d) - 1 and sinh(d) - d.
+    # Each limit is where the series' error meets the dtype's rounding. expm1 would cancel too.
+    square = d * d
+    near = below(square, (0.02 if d.dtype == torch.float64 else 0.5) ** 2)
+    even = (square * (1 / 720)).add_(1 / 24).mul_(square).add_(1 / 2).mul_(square)
+    odd = (square * (1 / 5040)).add_(1 / 120).mul_(square).add_(1 / 6).mul_(square).mul_(d)
+    series = even + odd
+    direct = ratio - 1
+    # With weights of 0 and 1, lerp is an exact `where`, and faster on a CPU.
+    ratio_minus_one = torch.lerp(direct, series + d, near)
+    forward = torch.lerp(direct - d, series, near)
+    backward = torch.lerp((inverse - 1).add_(d), even - odd, near)
+
+    # cosh(d/2)^2 = 1 + (cosh(d) - 1)/2, and cosh(d) - 1 is the mean of the two KL terms.
+    twice_js = (forward + backward).mul_(1 / 4).log1p()
+    # (1 + r) tanh(d/2) = r - 1
+    weighted_js = torch.addcmul(d * ratio_minus_one, ratio + 1, twice_js, value=-1).mul_(1 / 4)
+    js = (twice_js + excess.abs()).mul_(1 / 2)
+    return GapTerms(
+        ratio, inverse, ratio_minus_one, forward - excess, backward + excess, js, weighted_js
+    )
+
+
+def _validity(first: Tensor, second: Tensor) -> Tensor:
+    # minimum and maximum pass NaN on, and NaN fails every comparison.
+    above_floor = below(torch.minimum(first, second).neg_(), -LOGPROB_FLOOR)
+    return above_floor.mul_(at_most(torch.maximum(first, second), LOGPROB_CEILING))
+
+
+def keep_valid(first: Tensor, second: Tensor, selected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Zero both log-probs outside the valid selected tokens, and return those tokens' mask.
+
+    All three come back in the working dtype, the mask as 0 or 1.
+    """
+    dtype = working_dtype(first, second)
+    first, second = first.to(dtype), second.to(dtype)
+    valid = _validity(first, second).mul_(selected)
+    return first.nan_to_num(0, 0, 0).mul_(valid), second.nan_to_num(0, 0, 0).mul_(valid), valid
+
+
+def _widened(trainer_logprobs: Tensor, sampler_logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    require_same_shape(trainer_logprobs=trainer_logprobs, sampler_logprobs=sampler_logprobs)
+    dtype = working_dtype(trainer_logprobs, sampler_logprobs)
+    return trainer_logprobs.to(dtype), sampler_logprobs.to(dtype)
+
+
+def _terms(trainer_logprobs: Tensor, sampler_logprobs: Tensor) -> GapTerms:
+    return gap_terms(torch.sub(*_widened(trainer_logprobs, sampler_logprobs)))
+
+
+def valid_logprobs(trainer_logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
+    """Mark the tokens whose log-probs both lie in `(-9984, 0.01]`.
+
+    The metrics leave the others out and count them. The functions here do not mask anything.
+
+    >>> valid_logprobs(torch.tensor([-1.0, -9999.0, 3.2]), torch.tensor([-1.0, -2.0, -1.0]))
+    tensor([ True, False, False])
+    """
+    return _validity(*_widened(trainer_logprobs, sampler_logprobs)).bool()
+
+
+def js_divergence(trainer_logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
+    """`log cosh(d/2)` per token. Its mean is `js_divergence_error`.
+
+    >>> js_divergence(torch.tensor([-110.0, -15.0]), torch.tensor([-110.0, -5.0]))
+    tensor([0.0000, 4.3069])
+    """
+    return _terms(trainer_logprobs, sampler_logprobs).js
+
+
+def bounded_js_terms(trainer_logprobs: Tensor, sampler_logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    """`w * g` and `w` per token. The ratio of their sums is `js_divergence_bounded`.
+
+    Here `w = (1 + r)/2` and `g = (d/2) tanh(d/2) - log cosh(d/2)`.
+
+    >>> weighted, weights = bounded_js_terms(torch.tensor([-200.0]), torch.tensor([-201.0]))
+    >>> weighted.sum() / weights.sum()
+    tensor(0.1109)
+    """
+    terms = _terms(trainer_logprobs, sampler_logprobs)
+    return terms.weighted_js, (1 + terms.ratio) / 2
+
+
+def gen_kl(trainer_logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
+    """`exp(d) - 1 - d` per token. Its mean, `gen_kl_error`, estimates KL(sampler, trainer).
+
+    >>> gen_kl(torch.tensor([-15.0]), torch.tensor([-5.0]))
+    tensor([9.0000])
+    """
+    return _terms(trainer_logprobs, sampler_logprobs).gen_kl
+
+
+def policy_kl(trainer_logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
+    """`exp(-d) - 1 + d` per token. Its mean is `policy_kl_error`.
+
+    >>> policy_kl(torch.tensor([-2.0]), torch.tensor([-1.0]))
+    tensor([0.7183])
+    """
+    return _terms(trainer_logprobs, sampler_logprobs).policy_kl

@@ -1,0 +1,77 @@
+"""Small tensor helpers that the maths shares."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+def require_same_shape(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"`{name}` must be a tensor, got a {type(tensor).__name__}.")
+    if len({tensor.shape for tensor in tensors.values()}) > 1:
+        shapes = ", but ".join(f"`{n}` has shape {list(t.shape)}" for n, t in tensors.items())
+        raise ValueError(f"{shapes}. Pass the same shape; nothing is broadcast or trimmed.")
+
+
+def working_dtype(*tensors: Tensor) -> torch.dtype:
+    """Half precision is widened before any arithmetic, and float64 is kept."""
+    return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+
+
+def below(x: Tensor, limit: float) -> Tensor:
+    """`x < limit` as 0 or 1 in `x`'s dtype. CPU kernels on bools are several times slower."""
+    if torch.compiler.is_compiling():
+        return (x < limit).to(x.dtype)
+    return torch.lt(x.detach(), limit, out=torch.empty_like(x))
+
+
+def at_most(x: Tensor, limit: float) -> Tensor:
+    """`x <= limit` as 0 or 1 in `x`'s dtype."""
+    if torch.compiler.is_compiling():
+        return (x <= limit).to(x.dtype)
+    return torch.le(x.detach(), limit, out=torch.empty_like(x))
+
+
+def block_size(device: torch.device, *, compiled: bool = False) -> int:
+    """Tokens per block. A CPU wants them in its cache; a GPU wants few kernel launches."""
+    if device.type != "cpu":
+        return 1 << 20
+    return 1 << 17 if compiled else 1 << 15
+
+
+def blocks(rows: int, length: int, tokens: int) -> Iterator[tuple[slice, slice]]:
+    """Cut `[rows, length]` into blocks of at most `tokens`, of whole rows where those fit."""
+    if length:
+        height = max(1, tokens // length)
+        for top in range(0, rows, height):
+            for left in range(0, length, tokens):
+                yield slice(top, top + height), slice(left, left + tokens)
+
+
+def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
+    return values.where(mask, 0).sum(dtype=torch.float64)
+
+
+def masked_max(values: Tensor, mask: Tensor) -> Tensor:
+    """The largest selected value, or -inf if there is none."""
+    if not values.is_floating_point():
+        values = values.double()
+    if not values.numel():
+        return values.new_full((), -math.inf)
+    return values.where(mask, -math.inf).amax()
+
+
+def masked_min(values: Tensor, mask: Tensor) -> Tensor:
+    return -masked_max(-values, mask)
+
+
+def masked_spread(values: Tensor, mask: Tensor) -> Tensor:
+    """Count, mean and summed squared deviation of the selected values, along the last axis."""
+    values = values.double().where(mask, 0)
+    count = mask.sum(-1, dtype=torch.float64)
+    mean = values.sum(-1) / count.clamp(min=1)
+    deviation = (values - mean[..., None]).square().where(mask, 0).sum(-1)
+    return torch.stack([count, mean, deviation])

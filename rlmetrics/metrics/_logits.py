@@ -1,0 +1,91 @@
+"""Divergence over the whole vocabulary."""
+
+from typing import Any
+
+from torch import Tensor
+
+from rlmetrics._inputs.convert import Data, common_device, move, to_tensor
+from rlmetrics._inputs.tokens import read_tokens
+from rlmetrics._state import Layout, Totals
+from rlmetrics.functional import logit_divergence
+from rlmetrics.functional._tensors import masked_max, masked_sum, require_same_shape
+from rlmetrics.metrics._base import MergeableMetric
+from rlmetrics.metrics._values import Count, Values, extreme, ratio
+
+
+class LogitDivergence(MergeableMetric):
+    """Exact JSD and KL(sampler, trainer) over the vocabulary, to compare two models or engines.
+
+    A token whose KL is infinite is counted, and left out of the KL's mean and maximum.
+
+    >>> import torch
+    >>> divergence = LogitDivergence()
+    >>> divergence.update(torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[0.9, 0.1]]).log())
+    >>> round(float(divergence.compute()["logit_js_mean"]), 5)
+    0.10175
+    """
+
+    _layout = Layout(
+        sums=("selected", "tokens", "finite_tokens", "js", "kl", "agreements"),
+        maxima=("largest_js", "largest_kl"),
+        checked=("mask", "sample_mask", "cu_seqlens"),
+    )
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+
+    def update(
+        self,
+        trainer_logits: Data,
+        sampler_logits: Data,
+        mask: Data | None = None,
+        *,
+        sample_mask: Data | None = None,
+        cu_seqlens: Data | None = None,
+    ) -> None:
+        """Add `[..., vocabulary]` logits or log-probs. `mask` has the shape of the leading axes."""
+        trainer = to_tensor("trainer_logits", trainer_logits)
+        sampler = to_tensor("sampler_logits", sampler_logits)
+        require_same_shape(trainer_logits=trainer, sampler_logits=sampler)
+        device = common_device([trainer, sampler])
+        js, kl, agrees = logit_divergence(move(trainer, device), move(sampler, device))
+
+        if js.ndim > 2 or (js.ndim == 1 and sample_mask is not None and cu_seqlens is None):
+            if mask is not None:
+                mask = to_tensor("mask", mask)
+                require_same_shape(**{"trainer_logits[..., 0]": js, "mask": mask})
+                mask = _by_sample(mask)
+            js, kl, agrees = map(_by_sample, (js, kl, agrees))
+        terms = {"trainer_logits[..., 0]": js, "kl": kl, "agrees": agrees}
+        values, selected, samples = read_tokens(terms, mask, sample_mask, cu_seqlens)
+        js, kl, agrees = values.values()
+
+        valid = selected & js.isfinite()
+        finite = valid & kl.isfinite()
+        found = {
+            "selected": selected.sum(),
+            "tokens": valid.sum(),
+            "finite_tokens": finite.sum(),
+            "js": masked_sum(js, valid),
+            "kl": masked_sum(kl, finite),
+            "agreements": (agrees & valid).sum(),
+            "largest_js": masked_max(js, valid),
+            "largest_kl": masked_max(kl, finite),
+        }
+        self._add(found, samples.device, samples.faults)
+
+    def _values(self, totals: Totals) -> Values:
+        tokens, finite = totals["tokens"], totals["finite_tokens"]
+        return {
+            "logit_js_mean": ratio(totals["js"], tokens),
+            "logit_js_max": extreme(totals["largest_js"]),
+            "logit_kl_mean": ratio(totals["kl"], finite),
+            "logit_kl_max": extreme(totals["largest_kl"]),
+            "top1_agreement": ratio(totals["agreements"], tokens),
+            "infinite_logit_kl_tokens": Count(tokens - finite) if tokens else None,
+            "invalid_logit_tokens": int(totals["selected"] - tokens) or None,
+        }
+
+
+def _by_sample(values: Tensor) -> Tensor:
+    return values[..., None].flatten(1)

@@ -1,0 +1,160 @@
+"""Statistics of the policy update."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlmetrics import _checks
+from rlmetrics._inputs.convert import Data, to_rows
+from rlmetrics._inputs.tokens import TokenBatch, read_tokens
+from rlmetrics._state import Layout, Totals
+from rlmetrics.functional._logprobs import gap_terms, keep_valid
+from rlmetrics.functional._tensors import masked_max, masked_min, masked_spread, masked_sum
+from rlmetrics.metrics._base import MergeableMetric
+from rlmetrics.metrics._values import Values, extreme, mean_and_std, ratio
+
+_PER_TOKEN = ("logprobs", "old_logprobs", "ref_logprobs", "entropy", "advantages")
+
+
+class PolicyStats(MergeableMetric):
+    """Probability ratio, clipping, KL to the old and the reference policy, entropy and advantages.
+
+    All are weighted by tokens. Each key appears when its inputs do.
+
+    Args:
+        clip_low: The loss clips the ratio below `1 - clip_low`.
+        clip_high: The loss clips the ratio above `1 + clip_high`.
+
+    >>> stats = PolicyStats()
+    >>> stats.update(logprobs=[[-1.0, -1.0]], old_logprobs=[[-1.0, -2.0]], advantages=[1.0])
+    >>> float(stats.compute()["clip_fraction"])
+    0.5
+    """
+
+    _layout = Layout(
+        sums=(
+            *("ratio_tokens", "ratio", "ppo_kl", "clip_tokens", "clipped_low", "clipped_high"),
+            *("ref_tokens", "ref_kl", "entropy_tokens", "entropy", "invalid"),
+        ),
+        maxima=("largest_ratio", "largest_advantage"),
+        minima=("smallest_ratio", "smallest_advantage"),
+        spreads=("advantage",),
+        checked=(*_PER_TOKEN, "mask", "sample_mask", "cu_seqlens"),
+    )
+
+    def __init__(self, clip_low: float = 0.2, clip_high: float = 0.2, **kwargs: Any) -> None:
+        clip_low = _checks.number("clip_low", clip_low, above=0, below=1)
+        clip_high = _checks.number("clip_high", clip_high, above=0)
+        super().__init__(clip_low, clip_high, **kwargs)
+        self.clip_low, self.clip_high = clip_low, clip_high
+
+    def update(
+        self,
+        *,
+        logprobs: Data | None = None,
+        old_logprobs: Data | None = None,
+        ref_logprobs: Data | None = None,
+        advantages: Data | None = None,
+        entropy: Data | None = None,
+        mask: Data | None = None,
+        sample_mask: Data | None = None,
+        cu_seqlens: Data | None = None,
+    ) -> None:
+        """Add `[batch, length]` values. `advantages` may also be `[batch]` or `[batch, 1]`."""
+        inputs = (logprobs, old_logprobs, ref_logprobs, entropy, advantages)
+        given = {n: value for n, value in zip(_PER_TOKEN, inputs, strict=True) if value is not None}
+        if logprobs is None and (old_logprobs is not None or ref_logprobs is not None):
+            raise ValueError("`old_logprobs` and `ref_logprobs` need `logprobs` to compare with.")
+        if not given.keys() - {"logprobs"}:
+            raise ValueError(
+                "There is nothing to record. Pass `advantages`, `entropy`, or `logprobs` with "
+                "`old_logprobs` or `ref_logprobs`."
+            )
+        values, selected, samples = _read(given, mask, sample_mask, cu_seqlens)
+
+        found: dict[str, Tensor] = {}
+        valid: dict[str, Tensor] = {}
+        if "advantages" in values:
+            advantage = values["advantages"].double()
+            mask = valid["advantages"] = selected & advantage.isfinite()
+            found["advantage"] = masked_spread(advantage.flatten(), mask.flatten())
+            found["largest_advantage"] = masked_max(advantage, mask)
+            found["smallest_advantage"] = masked_min(advantage, mask)
+        if "old_logprobs" in values:
+            gap, mask = _gap(values["logprobs"], values["old_logprobs"], selected)
+            terms, valid["old_logprobs"] = gap_terms(gap), mask
+            found["ratio_tokens"] = mask.sum()
+            found["ratio"] = masked_sum(terms.ratio, mask)
+            found["ppo_kl"] = masked_sum(terms.gen_kl, mask)
+            found["largest_ratio"] = masked_max(terms.ratio, mask)
+            found["smallest_ratio"] = masked_min(terms.ratio, mask)
+            if "advantages" in values:
+                found |= self._clipping(gap, advantage, mask & valid["advantages"])
+        if "ref_logprobs" in values:
+            gap, mask = _gap(values["ref_logprobs"], values["logprobs"], selected)
+            valid["ref_logprobs"] = mask
+            found["ref_tokens"] = mask.sum()
+            found["ref_kl"] = masked_sum(gap_terms(gap).gen_kl, mask)
+        if "entropy" in values:
+            mask = valid["entropy"] = selected & values["entropy"].isfinite()
+            found["entropy_tokens"] = mask.sum()
+            found["entropy"] = masked_sum(values["entropy"], mask)
+        found["invalid"] = (selected & ~torch.stack(list(valid.values())).all(0)).sum()
+        self._add(found, samples.device, samples.faults)
+
+    def _clipping(self, gap: Tensor, advantage: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        # A clip binds only where the advantage would push the ratio further out.
+        return {
+            "clip_tokens": mask.sum(),
+            "clipped_low": (mask & (gap < math.log1p(-self.clip_low)) & (advantage < 0)).sum(),
+            "clipped_high": (mask & (gap > math.log1p(self.clip_high)) & (advantage > 0)).sum(),
+        }
+
+    def _values(self, totals: Totals) -> Values:
+        low, high, clippable = totals["clipped_low"], totals["clipped_high"], totals["clip_tokens"]
+        advantage_mean, advantage_std = mean_and_std(totals["advantage"])
+        return {
+            "probs_ratio": ratio(totals["ratio"], totals["ratio_tokens"]),
+            "probs_ratio_min": extreme(totals["smallest_ratio"]),
+            "probs_ratio_max": extreme(totals["largest_ratio"]),
+            "ppo_kl": ratio(totals["ppo_kl"], totals["ratio_tokens"]),
+            "clip_fraction": ratio(low + high, clippable),
+            "clip_fraction_low": ratio(low, clippable),
+            "clip_fraction_high": ratio(high, clippable),
+            "ref_kl": ratio(totals["ref_kl"], totals["ref_tokens"]),
+            "entropy": ratio(totals["entropy"], totals["entropy_tokens"]),
+            "advantage_mean": advantage_mean,
+            "advantage_std": advantage_std,
+            "advantage_min": extreme(totals["smallest_advantage"]),
+            "advantage_max": extreme(totals["largest_advantage"]),
+            "invalid_policy_tokens": int(totals["invalid"]) or None,
+        }
+
+
+def _gap(first: Tensor, second: Tensor, selected: Tensor) -> tuple[Tensor, Tensor]:
+    first, second, valid = keep_valid(first, second, selected)
+    return first - second, valid.bool()
+
+
+def _read(given: dict[str, Any], mask: Any, sample_mask: Any, cu_seqlens: Any) -> TokenBatch:
+    """Read the inputs, and spread per-sample advantages over their samples' tokens."""
+    others = {name: value for name, value in given.items() if name != "advantages"}
+    if "advantages" not in given:
+        return read_tokens(given, mask, sample_mask, cu_seqlens)
+    advantages, lengths = to_rows("advantages", given["advantages"])
+    is_column = advantages.shape[1:] == (1,) and set(lengths or ()) <= {1}
+    if advantages.ndim != 1 and not is_column:
+        return read_tokens(given, mask, sample_mask, cu_seqlens)
+    if not others and mask is None:
+        if cu_seqlens is None:  # nothing tells the lengths, so each sample counts once
+            given = {"advantages": advantages.reshape(-1, 1)}
+        return read_tokens(given, mask, sample_mask, cu_seqlens)
+
+    batch = read_tokens(others, mask, sample_mask, cu_seqlens)
+    if batch.mask.shape == (1, *advantages.shape) and len(advantages) != batch.samples.count:
+        return read_tokens(given, mask, sample_mask, cu_seqlens)  # one flat row of tokens
+    per_sample = batch.samples.vector("advantages", advantages.flatten())
+    batch.values["advantages"] = batch.samples.per_token(per_sample).expand(batch.mask.shape)
+    return batch

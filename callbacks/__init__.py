@@ -1,0 +1,16 @@
+"""Adapters for training frameworks: Lightning here, and TRL in `rlmetrics.callbacks.trl`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rlmetrics.callbacks._lightning import RLMetricsCallback, get_tracker
+
+__all__ = ["RLMetricsCallback", "get_tracker"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that TRL's users do not wait for Lightning.
+    if name in __all__:
+        return getattr(import_module("rlmetrics.callbacks._lightning"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

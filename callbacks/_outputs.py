@@ -1,0 +1,112 @@
+"""Records the dict that a Lightning step returns."""
+
+from collections.abc import Collection, Mapping
+from numbers import Number
+from typing import Any
+
+import torch
+
+from rlmetrics import _checks
+from rlmetrics._inputs.convert import move, to_rows, to_tensor
+from rlmetrics._tracking.tracker import RLTracker
+
+_PROMPT = ("prompt_mask", "prompt_lengths")
+_GENERATION = ("generation_mask", "generation_lengths")
+_TOKENS = (*_PROMPT, *_GENERATION, "env_mask", "env_lengths", "truncated")
+_LOGPROBS = ("trainer_logprobs", "sampler_logprobs")
+_LAYOUT = ("sample_mask", "cu_seqlens")
+_NAMES = (*_TOKENS, *_LOGPROBS, "loss_mask", "policy_lag", "rewards", *_LAYOUT)
+# A family is recorded when the dict has a name from each of its groups.
+_NEEDS = {
+    "tokens": (_PROMPT, _GENERATION),
+    "logprobs": (("trainer_logprobs",), ("sampler_logprobs",)),
+    "rewards": (("rewards",),),
+}
+
+
+class OutputReader:
+    """Finds our inputs in a step's output, under their own names or the user's."""
+
+    def __init__(self, input_names: Mapping[str, str] | None, group_size: int | None) -> None:
+        input_names = {} if input_names is None else input_names
+        if not isinstance(input_names, Mapping) or not all(
+            isinstance(theirs, str) for theirs in input_names.values()
+        ):
+            raise ValueError(
+                "`input_names` must map our names to yours, as in "
+                f'{{"generation_mask": "completion_mask"}}, got {input_names!r}.'
+            )
+        for ours in input_names:
+            _checks.choice("input_names", ours, _NAMES)
+        self._names = {name: input_names.get(name, name) for name in _NAMES}
+        self._group_size = None if group_size is None else _checks.count("group_size", group_size)
+        self._seen: list[str] = []
+        self._found: Collection[str] = ()
+
+    def record(self, outputs: Any, tracker: RLTracker, skip: Collection[str]) -> None:
+        """Record every family that the output holds, except those in `skip`."""
+        outputs = outputs if isinstance(outputs, Mapping) else {}
+        found = {
+            ours: value
+            for ours, theirs in self._names.items()
+            if (value := outputs.get(theirs)) is not None
+            and (ours == "policy_lag" or not _is_scalar(value))
+        }
+        self._seen, self._found = list(outputs), list(found)
+        wanted = [family for family in _NEEDS if family not in skip and not self._lacks(family)]
+
+        def pick(*names: str) -> dict[str, Any]:
+            return {name: found[name] for name in names if name in found}
+
+        try:
+            if "tokens" in wanted:
+                tracker.record_tokens(**pick(*_TOKENS, *_LAYOUT))
+            if "logprobs" in wanted:
+                # A packed row has no padded prompts for the diagnosis to compare.
+                prompt = {} if "cu_seqlens" in found else pick("prompt_mask")
+                arguments = pick(*_LOGPROBS, *_LAYOUT, "policy_lag")
+                tracker.record_logprobs(**arguments, **prompt, mask=_loss_mask(found))
+            if "rewards" in wanted:
+                arguments = pick("rewards", "sample_mask")
+                tracker.record_rewards(**arguments, group_size=self._group_size)
+        except (TypeError, ValueError) as error:
+            read = ", ".join(repr(self._names[name]) for name in found)
+            error.args = (
+                f"{error} RLMetricsCallback read {read} from the step's dict; `mask` stands for "
+                f"{self._names['loss_mask']!r}, or else {self._names['generation_mask']!r}.",
+            )
+            raise
+
+    def complaint(self, recorded: Collection[str]) -> str | None:
+        """Say what the last output lacked, given the families that the ranks did record."""
+        if not set(recorded) - {"gradients"}:
+            wanted = ", ".join(self._names[name] for name in _NAMES)
+            return (
+                f"the first step brought nothing to record. The callback looks for tensors named "
+                f"{wanted} in the dict that training_step returns, and saw {self._seen}. Return "
+                "them, map your names with `input_names`, or record through `get_tracker(self)`."
+            )
+        for family, groups in _NEEDS.items():
+            lacks = self._lacks(family)
+            if family not in recorded and 0 < len(lacks) < len(groups):
+                names = " or ".join(self._names[name] for name in lacks[0])
+                return f"{family} are not recorded, because training_step's dict has no {names}."
+        return None
+
+    def _lacks(self, family: str) -> list[tuple[str, ...]]:
+        return [names for names in _NEEDS[family] if not any(n in self._found for n in names)]
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Number) or getattr(value, "ndim", None) == 0
+
+
+def _loss_mask(found: Mapping[str, Any]) -> Any:
+    mask = found.get("loss_mask", found.get("generation_mask"))
+    if mask is not None or "generation_lengths" not in found or "cu_seqlens" in found:
+        return mask
+    # Lengths alone describe right-padded generations.
+    lengths = to_tensor("generation_lengths", found["generation_lengths"])
+    logprobs = to_rows("trainer_logprobs", found["trainer_logprobs"]).tensor
+    positions = torch.arange(logprobs.shape[-1], device=logprobs.device)
+    return positions < move(lengths, logprobs.device)[..., None]

@@ -1,0 +1,63 @@
+"""What the callback needs from a Lightning Trainer that has no documented interface.
+
+Each use is pinned by a test with a real Trainer.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def logger_step(trainer: Any) -> int:
+    """The x-axis of `self.log`. Under manual optimization, `global_step` runs ahead of it."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def advance_logger_step(trainer: Any, step: int) -> None:
+    """A checkpoint saved at a batch's end holds the axis from before that batch was counted."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = max(logger_step(trainer), step)
+
+
+def show(trainer: Any, logs: Mapping[str, float], prog_bar: Collection[str]) -> None:
+    """Hand values to the monitors and the progress bar. `self.log` would round them to float32."""
+    values = torch.tensor(list(logs.values()), dtype=torch.float64, device="cpu")
+    trainer.callback_metrics.update(zip(logs, values.unbind(), strict=True))
+    shown = {name: logs[name] for name in logs if name.split("/dataloader_idx_")[0] in prog_bar}
+    trainer.progress_bar_metrics.update({name: float(value) for name, value in shown.items()})
+
+
+def write(trainer: Any, logs: Mapping[str, float], step: int) -> None:
+    if logs:
+        for logger in trainer.loggers:
+            logger.log_metrics(dict(logs), step=step)
+            logger.save()
+
+
+def is_replica(trainer: Any) -> bool:
+    """Tensor-parallel ranks hold the same batch, so only the first of each group counts it."""
+    mesh = getattr(trainer.strategy, "device_mesh", None)
+    if mesh is None or "tensor_parallel" not in (mesh.mesh_dim_names or ()):
+        return False
+    return bool(mesh.get_local_rank("tensor_parallel"))
+
+
+def remaining_loss_scale(trainer: Any, optimizer: Any) -> Tensor | None:
+    """A fused optimizer unscales inside its step, so its gradients are still scaled in hooks."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    if scaler is None or not getattr(optimizer, "_step_supports_amp_scaling", False):
+        return None
+    one = torch.ones((), dtype=torch.float32, device=trainer.strategy.root_device)
+    scale: Tensor = scaler.scale(one)  # get_scale() would wait for the device
+    return scale
+
+
+def evaluation_dataloaders(trainer: Any) -> int:
+    """How many values `dataloader_idx` takes in the running loop."""
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    if getattr(loaders, "_mode", "sequential") != "sequential":
+        return 1  # a CombinedLoader that yields all its loaders' batches together
+    if trainer.sanity_checking:
+        return len(trainer.num_sanity_val_batches)
+    return len(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)

@@ -1,0 +1,66 @@
+"""Checks that the installed TRL has the private hooks that the mixin overrides."""
+
+import ast
+import inspect
+import textwrap
+from typing import Any
+
+import trl
+
+# Each hook with its leading parameters.
+_HOOKS = {
+    "log": ("logs",),
+    "evaluate": (),
+    "_save_checkpoint": (),
+    "_generate": ("prompts",),
+    "_generate_and_score_completions": ("inputs",),
+    "_calculate_rewards": ("inputs",),
+    "_get_per_token_logps_and_entropies": ("model",),
+    "compute_loss": ("model", "inputs"),
+}
+_GENERATE_RETURNS = ["prompt_ids", "completion_ids", "tool_mask"]
+_ATTRIBUTES = ("eos_token_ids", "reward_weights", "num_generations", "_tokenizer")
+
+
+def _incompatible(problem: str) -> RuntimeError:
+    return RuntimeError(
+        f"RLMetricsMixin does not work with this trainer under TRL {trl.__version__}: {problem}. "
+        "It is tested with TRL 1.20. Install that, or record with an `RLTracker` of your own."
+    )
+
+
+def check_hooks(trainer_class: type, mixin: type) -> None:
+    order = trainer_class.__mro__
+    bases = order[order.index(mixin) + 1 :]
+    if trl.GRPOTrainer not in bases:
+        raise TypeError(
+            "RLMetricsMixin goes before GRPOTrainer: `class Trainer(RLMetricsMixin, GRPOTrainer)`."
+        )
+    for name, expected in _HOOKS.items():
+        hook = next((getattr(base, name) for base in bases if name in vars(base)), None)
+        if not callable(hook):
+            raise _incompatible(f"it has no method `{name}`")
+        parameters = list(inspect.signature(hook).parameters.values())[1:]
+        passes_through = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        names = tuple(p.name for p in parameters)
+        if names[: len(expected)] != expected and not passes_through:
+            raise _incompatible(f"`{name}` takes {names}, which does not start with {expected}")
+    returned = _returned_names(trl.GRPOTrainer._generate)
+    if returned and returned[: len(_GENERATE_RETURNS)] != _GENERATE_RETURNS:
+        raise _incompatible(f"`_generate` returns {returned}, not {_GENERATE_RETURNS} first")
+
+
+def check_attributes(trainer: Any) -> None:
+    for name in _ATTRIBUTES:
+        if not hasattr(trainer, name):
+            raise _incompatible(f"it has no attribute `{name}`")
+
+
+def _returned_names(function: Any) -> list[str]:
+    """What a function's last line returns. `_generate` has changed that, but not its signature."""
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError):
+        return []
+    returned = getattr(definition.body[-1], "value", None)
+    return [ast.unparse(item) for item in getattr(returned, "elts", [])]

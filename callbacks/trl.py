@@ -1,0 +1,176 @@
+"""The metrics for TRL's `GRPOTrainer`. Needs the `trl` extra.
+
+It is a mixin, because a `TrainerCallback` sees no tensors and cannot add keys to the logs.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rlmetrics._tracking.tracker import RLTracker
+from rlmetrics.callbacks._managed import ManagedTracker
+
+try:
+    from transformers import TrainerCallback
+
+    from rlmetrics.callbacks._trl_hooks import check_attributes, check_hooks
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"rlmetrics.callbacks.trl needs TRL, and {error.name!r} is missing: `pip install trl`."
+    ) from error
+
+__all__ = ["RLMetricsMixin"]
+
+if TYPE_CHECKING:
+    _Trainer = Any
+else:
+    _Trainer = object
+
+_STATE_KEY = "rlmetrics"
+# TRL gathers inside its generation hook, so every rank's generation time is the slowest one's.
+_BLIND_KEYS = {"generation_time_imbalance": None, "slowest_generation_rank": None}
+
+
+class RLMetricsMixin(_Trainer):  # type: ignore[misc]
+    """Adds rlmetrics' keys to the logs of a `GRPOTrainer`, under `rlmetrics/train/`.
+
+    Use it as `class Trainer(RLMetricsMixin, GRPOTrainer)`.
+
+    Args:
+        rlmetrics_settings: Settings of `RLTracker`, and `on_mismatch`.
+    """
+
+    def __init__(
+        self, *args: Any, rlmetrics_settings: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        check_hooks(type(self), RLMetricsMixin)
+        settings = {"prefix": "rlmetrics/train/", **(rlmetrics_settings or {})}
+        settings["rename"] = {**_BLIND_KEYS, **(settings.get("rename") or {})}
+        self._rl_tracker = ManagedTracker(**settings)
+        self._rl_evaluating = False
+        self._rl_unscored_batches = 0
+        self._rl_loss_logprobs: list[Tensor] | None = None
+        super().__init__(*args, **kwargs)
+        check_attributes(self)
+        self.add_callback(_StepEvents(self._rl_tracker))
+
+    @property
+    def rl_tracker(self) -> RLTracker:
+        """The tracker, for `diagnose()`, `summary()` and records of your own."""
+        return self._rl_tracker
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if not self._rl_evaluating:
+            logs.update(self._rl_tracker._take_row())
+        super().log(logs, *args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        was_evaluating, self._rl_evaluating = self._rl_evaluating, True
+        try:
+            with self._rl_tracker.paused():
+                return super().evaluate(*args, **kwargs)
+        finally:
+            self._rl_evaluating = was_evaluating
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._rl_is_training or not self._rl_unscored_batches:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        self._rl_unscored_batches -= 1
+        logprobs = self._rl_loss_logprobs = []
+        try:
+            loss = super().compute_loss(model, inputs, *args, **kwargs)
+        finally:
+            self._rl_loss_logprobs = None
+        if logprobs:
+            self._rl_compare(logprobs[0], inputs)
+        return loss
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        self.state.stateful_callbacks[_STATE_KEY] = self._rl_tracker.state_dict()
+        with self._rl_tracker.paused():
+            return super()._save_checkpoint(*args, **kwargs)
+
+    def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> Any:
+        # Without its inner phases, generation and reward, this hook is mostly scoring.
+        with self._rl_tracker._loop_phase("logprobs"):
+            batch = super()._generate_and_score_completions(*args, **kwargs)
+        if self._rl_is_training and batch.get("sampling_per_token_logps") is not None:
+            if batch.get("old_per_token_logps") is not None:
+                self._rl_compare(batch["old_per_token_logps"], batch)
+            else:
+                # TRL skips scoring when no update comes between generation and loss. The loss's
+                # own log-probs then serve, on its first pass over the rollout.
+                self._rl_unscored_batches = self.args.steps_per_generation
+        return batch
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._rl_tracker._loop_phase("generation"):
+            generated = super()._generate(*args, **kwargs)
+        if self._rl_is_training:
+            # Counted here, because `mask_truncated_completions` later zeroes whole rows of masks.
+            prompts, completions, tool_masks = generated[:3]
+            lengths = [len(ids) for ids in completions]
+            written = lengths if tool_masks is None else [sum(mask) for mask in tool_masks]
+            stops = {*self.eos_token_ids, self._tokenizer.pad_token_id}
+            self._rl_tracker.record_tokens(
+                prompt_lengths=[len(ids) for ids in prompts],
+                generation_lengths=written,
+                env_lengths=[total - own for total, own in zip(lengths, written, strict=True)],
+                truncated=[len(ids) > 0 and int(ids[-1]) not in stops for ids in completions],
+            )
+        return generated
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        with self._rl_tracker._loop_phase("reward"):
+            per_function = super()._calculate_rewards(*args, **kwargs)
+        # Every rank gets all ranks' rewards, and a group may span ranks. One records them whole.
+        if self._rl_is_training and self.accelerator.is_main_process:
+            rewards = (per_function * self.reward_weights.to(per_function.device)).nansum(1)
+            rewards = rewards.masked_fill(per_function.isnan().all(1), torch.nan)
+            self._rl_tracker.record_rewards(rewards, group_size=self.num_generations)
+        return per_function
+
+    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
+        scored = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+        if self._rl_loss_logprobs is not None:
+            self._rl_loss_logprobs.append(scored[0].detach())
+        return scored
+
+    @property
+    def _rl_is_training(self) -> bool:
+        return bool(self.model.training) and not self._rl_evaluating
+
+    def _rl_compare(self, trainer_logprobs: Tensor, batch: Mapping[str, Tensor]) -> None:
+        mask = batch["completion_mask"]
+        self._rl_tracker.record_logprobs(
+            trainer_logprobs,
+            batch["sampling_per_token_logps"],
+            mask * batch["tool_mask"] if "tool_mask" in batch else mask,
+            prompt_mask=batch["prompt_mask"],
+        )
+
+
+class _StepEvents(TrainerCallback):
+    """Follows the Trainer's optimizer steps."""
+
+    def __init__(self, tracker: ManagedTracker) -> None:
+        self._tracker = tracker
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._tracker._start_new_run(keep_totals=False)
+        if saved := state.stateful_callbacks.get(_STATE_KEY):
+            self._tracker.load_state_dict(saved)
+        self._tracker._set_background("data")
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._tracker._set_background("training")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._tracker._must_stop(self._tracker._close_step()):
+            control.should_training_stop = control.should_log = True
+        self._tracker._set_background("data")
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._tracker._set_background(None)

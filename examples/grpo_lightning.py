@@ -1,0 +1,114 @@
+"""GRPO with Lightning and RLMetricsCallback: a tiny transformer learns to reverse its prompt."""
+
+import argparse
+import copy
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from curves import plot_curves
+from grpo import clipped_loss, group_advantages
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger
+from reverse_task import Transformer, generate, random_prompts, reward, score
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+from rlmetrics.callbacks import RLMetricsCallback, get_tracker
+
+PROMPTS_PER_DEVICE = 16
+GROUP_SIZE = 8
+UPDATES_PER_ROLLOUT = 2
+
+
+class GRPO(L.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.automatic_optimization = False  # one training_step is one rollout, with its updates
+        self.policy = Transformer()
+        # Stands in for an inference engine: the same weights, in lower precision.
+        self.sampler = copy.deepcopy(self.policy).to(torch.bfloat16).requires_grad_(False)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.policy.parameters(), lr=1e-3)
+
+    def on_train_start(self) -> None:
+        torch.manual_seed(torch.initial_seed() + self.global_rank)  # each rank samples on its own
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> dict[str, Tensor]:
+        tracker = get_tracker(self)
+        optimizer: Any = self.optimizers()
+
+        with tracker.phase("weight_sync"):
+            self.sampler.load_state_dict(self.policy.state_dict())
+        with tracker.phase("generation"):
+            rollout = generate(self.sampler, batch[0].repeat_interleave(GROUP_SIZE, dim=0))
+        with tracker.phase("reward"):
+            rewards = reward(rollout)
+            advantages = group_advantages(rewards, GROUP_SIZE)
+        with tracker.phase("logprobs"), torch.no_grad():
+            old_logprobs, _ = score(self.policy, rollout)
+
+        for _ in range(UPDATES_PER_ROLLOUT):
+            with tracker.phase("training"):
+                logprobs, entropy = score(self.policy, rollout)
+                loss = clipped_loss(logprobs, old_logprobs, advantages, rollout.generation_mask)
+                optimizer.zero_grad()
+                self.manual_backward(loss)
+                tracker.record_gradients(self.policy)  # before clipping
+                torch.nn.utils.clip_grad_norm_(self.policy.parameters(), 1.0)
+                optimizer.step()
+            tracker.record_policy(
+                logprobs=logprobs,
+                old_logprobs=old_logprobs,
+                advantages=advantages,
+                entropy=entropy,
+                mask=rollout.generation_mask,
+            )
+
+        # The callback reads these names.
+        return {
+            "prompt_mask": rollout.prompt_mask,
+            "generation_mask": rollout.generation_mask,
+            "truncated": rollout.truncated,
+            "trainer_logprobs": old_logprobs,
+            "sampler_logprobs": rollout.sampler_logprobs,
+            "rewards": rewards,
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=200, help="rollouts to train on")
+    parser.add_argument("--devices", type=int, default=1, help="GPUs, or CPU processes if none")
+    parser.add_argument("--log-dir", type=Path, default=Path("logs/grpo_lightning"))
+    args = parser.parse_args()
+    if min(args.steps, args.devices) < 1:
+        parser.error("--steps and --devices must be at least 1")
+
+    L.seed_everything(0)
+    torch.set_num_threads(1)  # the model is too small to gain from more
+    prompts = TensorDataset(random_prompts(args.steps * args.devices * PROMPTS_PER_DEVICE))
+    trainer = L.Trainer(
+        accelerator="cuda" if torch.cuda.is_available() else "cpu",
+        devices=args.devices,
+        max_epochs=1,
+        logger=CSVLogger(args.log_dir, name="", version=""),
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        callbacks=[
+            RLMetricsCallback(group_size=GROUP_SIZE, pass_threshold=0.99),
+            TQDMProgressBar(),
+        ],
+    )
+    trainer.fit(GRPO(), DataLoader(prompts, batch_size=PROMPTS_PER_DEVICE))
+
+    if trainer.is_global_zero:
+        print(f"Last reward: {trainer.callback_metrics['train/reward']:.2f}")
+        metrics_csv = args.log_dir / "metrics.csv"
+        print(f"Wrote {metrics_csv} and {plot_curves(metrics_csv)}")
+
+
+if __name__ == "__main__":
+    main()

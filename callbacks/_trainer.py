@@ -55,9 +55,5 @@ def remaining_loss_scale(trainer: Any, optimizer: Any) -> Tensor | None:
 
 def evaluation_dataloaders(trainer: Any) -> int:
     """How many values `dataloader_idx` takes in the running loop."""
-    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-    if getattr(loaders, "_mode", "sequential") != "sequential":
-        return 1  # a CombinedLoader that yields all its loaders' batches together
-    if trainer.sanity_checking:
-        return len(trainer.num_sanity_val_batches)
-    return len(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)
+    loop = trainer._active_loop
+    return int(loop.num_dataloaders) if loop._is_sequential else 1

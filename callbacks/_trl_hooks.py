@@ -19,6 +19,7 @@ _HOOKS = {
     "compute_loss": ("model", "inputs"),
 }
 _GENERATE_RETURNS = ["prompt_ids", "completion_ids", "tool_mask"]
+_USAGE = "RLMetricsMixin goes before GRPOTrainer: `class Trainer(RLMetricsMixin, GRPOTrainer)`."
 _ATTRIBUTES = ("eos_token_ids", "reward_weights", "num_generations", "_tokenizer")
 
 
@@ -29,13 +30,18 @@ def _incompatible(problem: str) -> RuntimeError:
     )
 
 
+def check_order(trainer_class: type, mixin: type) -> None:
+    """Behind GRPOTrainer, none of the mixin's methods would run, not even its constructor."""
+    order = trainer_class.__mro__
+    if trl.GRPOTrainer in order[: order.index(mixin)]:
+        raise TypeError(_USAGE)
+
+
 def check_hooks(trainer_class: type, mixin: type) -> None:
     order = trainer_class.__mro__
     bases = order[order.index(mixin) + 1 :]
     if trl.GRPOTrainer not in bases:
-        raise TypeError(
-            "RLMetricsMixin goes before GRPOTrainer: `class Trainer(RLMetricsMixin, GRPOTrainer)`."
-        )
+        raise TypeError(_USAGE)
     for name, expected in _HOOKS.items():
         hook = next((getattr(base, name) for base in bases if name in vars(base)), None)
         if not callable(hook):

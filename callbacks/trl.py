@@ -15,7 +15,7 @@ from rlmetrics.callbacks._managed import ManagedTracker
 try:
     from transformers import TrainerCallback
 
-    from rlmetrics.callbacks._trl_hooks import check_attributes, check_hooks
+    from rlmetrics.callbacks._trl_hooks import check_attributes, check_hooks, check_order
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"rlmetrics.callbacks.trl needs TRL, and {error.name!r} is missing: `pip install trl`."
@@ -41,6 +41,10 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
     Args:
         rlmetrics_settings: Settings of `RLTracker`, and `on_mismatch`.
     """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        check_order(cls, RLMetricsMixin)
 
     def __init__(
         self, *args: Any, rlmetrics_settings: Mapping[str, Any] | None = None, **kwargs: Any

@@ -27,7 +27,9 @@ LONG = [
     "My friend has never cooked anything before. Which dish should she try to make first?",
     "We would like to get a pet, but we live in a small flat. Which animal would suit us?",
 ]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 4
+MAX_NEW_TOKENS = 48
 
 
 class GRPO(L.LightningModule):
@@ -111,17 +113,21 @@ def token_logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
     return logits.float().log_softmax(-1).gather(2, tokens[..., None])[..., 0]
 
 
+def question_loader(steps: int) -> DataLoader[list[str]]:
+    questions: Any = [[random.choice(SHORT), random.choice(LONG)] for _ in range(steps)]
+    return DataLoader(questions, batch_size=None)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=3, help="rollouts to train on")
-    parser.add_argument("--max-new-tokens", type=int, default=48)
+    parser.add_argument("--max-new-tokens", type=int, default=MAX_NEW_TOKENS)
     parser.add_argument("--fault", choices=["temperature", "top-p", "shift", "padding"])
     parser.add_argument("--log-dir", type=Path, default=Path("logs/grpo_hf"))
     args = parser.parse_args()
 
     L.seed_everything(0)
-    questions: Any = [[random.choice(SHORT), random.choice(LONG)] for _ in range(args.steps)]
     trainer = L.Trainer(
         devices=1,
         max_epochs=1,
@@ -132,7 +138,7 @@ def main() -> None:
         callbacks=[RLMetricsCallback(group_size=GROUP_SIZE), TQDMProgressBar()],
     )
     module = GRPO(args.model, args.max_new_tokens, args.fault)
-    trainer.fit(module, DataLoader(questions, batch_size=None))
+    trainer.fit(module, question_loader(args.steps))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 """`torch.compile` for a function of equally long vectors, compiled once for all lengths."""
 
+import warnings
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
-
-from rlmetrics._warnings import WarnOnce
 
 T = TypeVar("T")
 
@@ -36,7 +35,8 @@ class Tiled(Generic[T]):
             except Exception as error:  # the compiler's failures share no base class
                 self.can_compile = False
                 cause = f"{type(error).__name__}: {error}".splitlines()[0]
-                WarnOnce()("compile", f"`compile=True` failed, so it runs eagerly. {cause}")
+                message = f"rlmetrics: `compile=True` failed, so it runs eagerly. {cause}"
+                warnings.warn(message, stacklevel=2)
         return self._function(*(tensor.reshape(1, -1) for tensor in tensors))
 
 

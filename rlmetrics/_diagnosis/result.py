@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Cause = Literal[
     "exact",
@@ -18,7 +18,18 @@ Cause = Literal[
 ]
 Severity = Literal["ok", "warning", "error"]
 
+Keys = Mapping[str, float]
+
 DEFAULT_KL_BANDS = (5e-3, 2e-2)
+
+
+class Finding(NamedTuple):
+    """What a rule returns when it fits."""
+
+    cause: Cause
+    seen: str
+    advice: str
+    evidence: Keys
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Recorder:
             for name, calls in self.calls().items()
         ]
         memory = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
-        head = [self._fingerprint, _sync.rank(), is_replica, memory]
+        head: list[float] = [self._fingerprint, _sync.rank(), is_replica, memory]
         head += [*(seconds.get(label, math.nan) for label in self._labels), *counted]
         states = [
             metric._state if is_counted else metric._empty

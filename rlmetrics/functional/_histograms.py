@@ -22,7 +22,8 @@ JS_CENTRES = _JS_SMALLEST * _JS_GROWTH ** np.arange(JS_BINS) * 2 * _JS_GROWTH / 
 JS_CENTRES[0] = 0.0
 
 # The gap table, by the sampler's probability, the gap's sign, and the size of the relative gap.
-BAND_EDGES = (0.01, 0.1, 0.5)
+# The bands run from the likeliest tokens to the rarest.
+BAND_EDGES = (0.9, 0.5, 0.1, 0.01)
 BANDS = len(BAND_EDGES) + 1
 LEVELS = 13
 # Level 0 holds the negligible gaps. Each further one starts at twice the size of the one before.

@@ -48,8 +48,8 @@ def logit_divergence(trainer_logits: Tensor, sampler_logits: Tensor) -> LogitTer
     tokens = max(1, (_CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK) // vocabulary)
     results = torch.empty(*outer, rows, length, 3, dtype=dtype, device=device)
     for index in itertools.product(*map(range, outer)):
-        for block in blocks(rows, length, tokens):
-            at = (*index, *block)
+        for block in blocks((rows, length), tokens):
+            at: tuple[int | slice, ...] = (*index, *block)
             results[at] = _block(trainer[at].to(dtype), sampler[at].to(dtype))
     js, kl, agrees = results[0, 0].unbind(-1)
     return LogitTerms(js.clamp(0, math.log(2)), kl.clamp(min=0), agrees.bool())

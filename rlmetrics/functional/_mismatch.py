@@ -22,6 +22,7 @@ from rlmetrics.functional._tensors import below, block_size, blocks, working_dty
 SUMS = (
     *("selected", "js", "weighted_js", "policy_kl", "kl_rare", "kl_mid", "kl_likely"),
     *("ratio", "ratio_squared", "chi_square", "abs_gap", "abs_prob_gap", "sampler_logprob"),
+    *("sampler_logprob_squared", "gap_squared", "gap_by_sampler_logprob"),
     *("gap", "p", "q", "pp", "qq", "pq"),
     *("pairs", "abs_prob_gap_if_late", "abs_prob_gap_if_early"),
 )
@@ -49,7 +50,7 @@ def _token_sums(trainer: Tensor, sampler: Tensor, mask: Tensor) -> tuple[Tensor,
     terms = gap_terms(gap)
     ratio = terms.ratio * valid
     p, q = trainer.exp().mul_(valid), sampler.exp().mul_(valid)
-    rare, uncommon, unlikely = (below(sampler, math.log(edge)) for edge in BAND_EDGES)
+    uncertain, unlikely, uncommon, rare = (below(sampler, math.log(edge)) for edge in BAND_EDGES)
     kl_rare, kl_unlikely = terms.gen_kl * rare, terms.gen_kl * unlikely
 
     sums = [
@@ -66,10 +67,13 @@ def _token_sums(trainer: Tensor, sampler: Tensor, mask: Tensor) -> tuple[Tensor,
         size.sum(-1),
         (p - q).abs_().sum(-1),
         sampler.sum(-1),
+        (sampler * sampler).sum(-1),
+        (gap * gap).sum(-1),
+        (gap * sampler).sum(-1),
     ]
     mult_error = torch.maximum(terms.ratio, terms.inverse_ratio).mul_(valid)
-    # The gap table's row: 2 * band + sign, with the bands counted from the likeliest.
-    row = below(gap, 0).add_((rare + uncommon).add_(unlikely), alpha=2).int()
+    band = uncertain.add_(unlikely).add_(uncommon).add_(rare)
+    row = below(gap, 0).add_(band, alpha=2).int()
     cell = gap_level(size, torch.minimum(p, q)).add_(row, alpha=LEVELS)
     tokens = _Tokens(valid, gap, p, q, mult_error, js_bin(terms.js).long(), cell.long())
     return torch.stack(sums), size.amax(-1), tokens
@@ -118,7 +122,7 @@ def mismatch_sums(
     compile = compile and _tiled_token_sums.can_compile
     sums, largest = [], []
 
-    for at in blocks(*mask.shape, block_size(device, compiled=compile)):
+    for at in blocks(mask.shape, block_size(device, compiled=compile)):
         selected = mask[at].view(torch.uint8)  # bytes convert to floats faster than bools do
         tile_sums, tile_largest, flat = _tiled_token_sums(
             trainer[at].to(dtype), sampler[at].to(dtype), selected, compile=compile
@@ -153,7 +157,7 @@ def mismatch_sums(
         "gap_table": tables.sum(0),
     }
     if padded is not None:
-        found["levels_by_padding"] = tables.sum((1, 2))
+        found["gaps_by_padding"] = tables.sum(2)
     return found
 
 

@@ -1,7 +1,7 @@
 """Small tensor helpers that the maths shares."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -42,8 +42,9 @@ def block_size(device: torch.device, *, compiled: bool = False) -> int:
     return 1 << 17 if compiled else 1 << 15
 
 
-def blocks(rows: int, length: int, tokens: int) -> Iterator[tuple[slice, slice]]:
+def blocks(shape: Sequence[int], tokens: int) -> Iterator[tuple[slice, slice]]:
     """Cut `[rows, length]` into blocks of at most `tokens`, of whole rows where those fit."""
+    rows, length = shape
     if length:
         height = max(1, tokens // length)
         for top in range(0, rows, height):

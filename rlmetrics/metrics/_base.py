@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -177,7 +177,7 @@ class MergeableMetric(_sync.HoldsProcessGroup, Metric):
 
         return counted
 
-    def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> Any:
+    def _apply(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Follow a move to another device, but never a cast or `to_empty`'s fresh memory."""
         device = state_device(fn(torch.zeros(1, dtype=torch.float32, device=self._device)).device)
         if device != self._device:

@@ -68,7 +68,7 @@ class JSDivergence(ScalarMetric):
         values, selected, samples = read_tokens(logprobs, mask, sample_mask, cu_seqlens)
         trainer, sampler = values.values()
         sums = torch.zeros(len(_SUMS), dtype=torch.float64, device=samples.device)
-        for at in blocks(*selected.shape, block_size(samples.device)):
+        for at in blocks(selected.shape, block_size(samples.device)):
             first, second, valid = keep_valid(trainer[at], sampler[at], selected[at])
             terms = gap_terms(first - second)
             parts = (selected[at], valid, terms.js, terms.weighted_js, terms.ratio * valid)

@@ -14,7 +14,7 @@ from rlmetrics._inputs.convert import Data, to_rows, to_tensor
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._inputs.tokens import read_tokens
 from rlmetrics._state import Layout, Totals
-from rlmetrics.functional._histograms import GAP_TABLE, JS_BINS, LEVELS, js_of_worst
+from rlmetrics.functional._histograms import BANDS, GAP_TABLE, JS_BINS, LEVELS, js_of_worst
 from rlmetrics.functional._mismatch import SUMS, mismatch_sums
 from rlmetrics.functional._tensors import masked_max, masked_sum
 from rlmetrics.metrics._base import MergeableMetric
@@ -41,7 +41,7 @@ class LogprobMismatch(MergeableMetric):
         arrays={
             "js_histogram": (JS_BINS,),
             "gap_table": GAP_TABLE,
-            "levels_by_padding": (2, LEVELS),
+            "gaps_by_padding": (2, BANDS, LEVELS),
         },
         maxima=("largest_gap", "worst_sample", "largest_lag"),
         checked=(
@@ -111,7 +111,7 @@ class LogprobMismatch(MergeableMetric):
 
     def _values(self, totals: Totals) -> Values:
         tokens = totals["tokens"]
-        likely, *mid, rare = totals["gap_table"].sum((1, 2)).tolist()
+        certain, likely, *mid, rare = totals["gap_table"].sum((1, 2)).tolist()
         tail, bulk = self._tail_and_bulk(totals) if tokens else (None, None)
         gen_kl = totals["kl_rare"] + totals["kl_mid"] + totals["kl_likely"]
         ess = ratio(totals["ratio"] ** 2, tokens * totals["ratio_squared"])
@@ -136,7 +136,7 @@ class LogprobMismatch(MergeableMetric):
             "js_bulk_mean": bulk,
             "gen_kl_by_prob/rare": ratio(totals["kl_rare"], rare),
             "gen_kl_by_prob/mid": ratio(totals["kl_mid"], sum(mid)),
-            "gen_kl_by_prob/likely": ratio(totals["kl_likely"], likely),
+            "gen_kl_by_prob/likely": ratio(totals["kl_likely"], certain + likely),
             "policy_lag_mean": ratio(totals["lag"], totals["lag_samples"]),
             "policy_lag_max": extreme(totals["largest_lag"]),
         }

@@ -1,0 +1,56 @@
+"""Measure rlmetrics beside its peers, on one thread, and on CUDA when there is a GPU.
+
+Run it with `make bench`, which installs the peers and has the allocator keep freed memory.
+"""
+
+import argparse
+import logging
+import os
+import platform
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from benchmarks import callback, recording, reporting
+
+PARTS = ("mismatch", "masks", "logits", "scaling", "operators", "report", "callback", "model")
+
+
+def benchmarks(device: str) -> dict[str, list[Callable[[], None]]]:
+    has_two = device == "cpu" or torch.cuda.device_count() > 1
+    return {
+        "mismatch": [lambda: recording.mismatch(device, torch.bool)],
+        "masks": [
+            lambda: recording.mismatch(device, torch.int64),
+            lambda: recording.mismatch(device, torch.float32),
+        ],
+        "logits": [lambda: recording.logits(device)],
+        "scaling": [lambda: recording.scaling(device)],
+        "operators": [recording.operators],
+        "report": [lambda: reporting.two_ranks(device)] * has_two + [reporting.many_ranks],
+        "callback": [lambda: callback.per_step(device)],
+        "model": [lambda: callback.share_of_a_real_step(device)],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parts = parser.parse_args().only
+    if os.environ.get("MALLOC_MMAP_MAX_") != "0":
+        print("The allocator returns freed memory, so the peers look slower than they are.")
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", module="lightning")
+    torch.set_num_threads(1)
+    for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
+        name = torch.cuda.get_device_name() if device == "cuda" else platform.machine() + " CPU"
+        print(f"\n{name}, torch {torch.__version__}\n\n| Work | Result | Target |\n|---|---|---|")
+        for part in parts:
+            for benchmark in benchmarks(device)[part]:
+                torch.manual_seed(0)
+                benchmark()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""The cost of recording: the mismatch and the logit divergence, beside their peers."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchmetrics.functional.regression import jensen_shannon_divergence
+
+import rlmetrics
+from benchmarks.measure import medians, show, show_speedup
+from benchmarks.peers import nemo_metrics, verl_metrics
+
+VOCABULARY = 49_152
+MISMATCH_TARGETS = [
+    ((64, 4096), False, 1.0),
+    ((512, 8192), False, 1.6),
+    ((64, 4096), True, 2.0),
+    ((512, 8192), True, 3.0),
+]
+
+
+def rollout(rows: int, length: int, device: str = "cpu") -> dict[str, Tensor]:
+    """Arguments that turn every mismatch key on. Rows are a quarter full to full."""
+    sampler = -(1.2 * torch.randn(rows, length)).square()
+    inputs = {
+        "trainer_logprobs": sampler + 0.05 * torch.randn(rows, length) * sampler.clamp(min=-1),
+        "sampler_logprobs": sampler,
+        "mask": torch.arange(length) < torch.randint(length // 4, length + 1, (rows, 1)),
+        "prompt_mask": torch.arange(64) >= torch.randint(8, (rows, 1)),
+        "policy_lag": torch.zeros(rows),
+    }
+    return {name: values.to(device) for name, values in inputs.items()}
+
+
+def mismatch(device: str, mask_dtype: torch.dtype) -> None:
+    verl = verl_metrics()
+
+    def peer(trainer_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor, **_: Tensor) -> None:
+        verl(trainer_logprobs, sampler_logprobs, mask)
+        nemo_metrics(trainer_logprobs, sampler_logprobs, mask)
+
+    for (rows, length), compiled, target in MISMATCH_TARGETS:
+        inputs = rollout(rows, length, device)
+        inputs["mask"] = inputs["mask"].to(mask_dtype)
+        tracker = rlmetrics.RLTracker(compile=compiled)
+        works = (functools.partial(work, **inputs) for work in (tracker.record_logprobs, peer))
+        ours, theirs = medians(*works, rounds=41 if rows == 64 else 11)
+        mode = "compiled" if compiled else "eager"
+        work = f"`record_logprobs`, {mode}, `[{rows}, {length}]`, {str(mask_dtype)[6:]} mask"
+        show_speedup(work, ours, theirs, target)
+
+
+def scaling(device: str) -> None:
+    metrics = [rlmetrics.LogprobMismatch() for _ in range(2)]
+    works = (
+        functools.partial(metric.update, **rollout(rows, 4096, device))
+        for metric, rows in zip(metrics, (64, 640), strict=True)
+    )
+    small, large = medians(*works, rounds=15)
+    before, after = (metric._state.nbytes for metric in metrics)
+    result = f"{large / small:.1f}x the time; state of {before:,} and {after:,} bytes"
+    show("10x the tokens", result, "at most 11x", large <= 11 * small and before == after)
+
+
+def logits(device: str) -> None:
+    metric = rlmetrics.LogitDivergence()
+    for tokens in (512, 5120):
+        sampler = torch.randn(tokens, VOCABULARY, device=device).mul_(3)
+        trainer = torch.randn_like(sampler).mul_(0.05).add_(sampler)
+        update = functools.partial(metric.update, trainer, sampler)
+        if tokens == 512:
+            peer = functools.partial(_torchmetrics_jsd, trainer, sampler)
+            ours, theirs = medians(update, peer, rounds=9)
+            show_speedup(f"`LogitDivergence`, 512 x {VOCABULARY:,}", ours, theirs, 2)
+        extra = _peak_bytes(update, device) / 1e6
+        show(f"its extra memory, {tokens:,} tokens", f"{extra:.1f} MB", "under 100 MB", extra < 100)
+
+
+def _torchmetrics_jsd(trainer: Tensor, sampler: Tensor) -> Tensor:
+    return jensen_shannon_divergence(trainer.log_softmax(-1), sampler.log_softmax(-1), True)
+
+
+def _peak_bytes(work: Any, device: str) -> int:
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    recorded: Any = profiler.profiler
+    changes = [event for event in recorded.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return int(torch.tensor([event.nbytes() for event in changes]).cumsum(0).max())
+
+
+class _Operators(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not func.is_view and "empty" not in str(func)
+        return func(*args, **(kwargs or {}))
+
+
+def operators() -> None:
+    """Meta tensors take the accelerator's path, so this counts the kernels a GPU would launch."""
+    for rows, length in ((64, 4096), (512, 8192)):
+        metric, inputs = rlmetrics.LogprobMismatch(), rollout(rows, length, "meta")
+        with _Operators() as calls:
+            metric.update(**inputs)
+        show(f"operator calls on a GPU's path, eager, `[{rows}, {length}]`", str(calls.count))

@@ -1,0 +1,215 @@
+"""The mixin on TRL's real GRPOTrainer, with a tiny model."""
+
+import os
+
+import pytest
+import torch
+
+from tests.support.data import Clock
+from tests.support.ranks import on_ranks
+from tests.support.tiny_model import save_tiny_model
+
+trl = pytest.importorskip("trl")
+from datasets import Dataset  # noqa: E402
+
+from rlmetrics.callbacks.trl import RLMetricsMixin  # noqa: E402
+
+OURS = "rlmetrics/train/"
+PROMPTS = Dataset.from_dict({"prompt": ["a", "b c", "d e f", "g h i a"] * 8})
+pytestmark = pytest.mark.filterwarnings("ignore:.*experimental", "ignore:.*pin_memory")
+
+
+class Trainer(RLMetricsMixin, trl.GRPOTrainer):
+    pass
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+def length(completion_ids, **kwargs):
+    return [float(len(ids)) for ids in completion_ids]
+
+
+def starts_low(completion_ids, **kwargs):
+    return [1.0 if ids[0] < 6 else None for ids in completion_ids]
+
+
+def engine(temperature=1.0):
+    """A rollout function with sampler log-probs, in which every third token is a tool's."""
+
+    @torch.no_grad()
+    def rollout(prompts, trainer):
+        output = {"prompt_ids": trainer.processing_class(prompts)["input_ids"]}
+        output |= {"completion_ids": [], "logprobs": [], "env_mask": []}
+        for prompt in output["prompt_ids"]:
+            ids, logprobs = [], []
+            while len(ids) < 12 and ids[-1:] != [1]:
+                logits = trainer.model(torch.tensor([prompt + ids])).logits[0, -1]
+                distribution = torch.distributions.Categorical(logits=logits / temperature)
+                ids.append(int(distribution.sample()))
+                logprobs.append(float(distribution.logits[ids[-1]]))
+            written = [int(index % 3 < 2) for index in range(len(ids))]
+            output["completion_ids"].append(ids)
+            output["logprobs"].append([p * own for p, own in zip(logprobs, written, strict=True)])
+            output["env_mask"].append(written)
+        trainer.rollouts = [*getattr(trainer, "rollouts", []), output]
+        return output
+
+    return rollout
+
+
+def make(
+    model, *, rollout=None, settings=None, rewards=(length, starts_low), kind=Trainer, **config
+):
+    defaults = {
+        "max_steps": 4,
+        "per_device_train_batch_size": 4,
+        "per_device_eval_batch_size": 4,
+        "num_generations": 4,
+        "max_completion_length": 12,
+        "reward_weights": [0.5, 2.0][: len(rewards)],
+        "learning_rate": 1e-2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
+    quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
+    return kind(
+        model=model,
+        reward_funcs=list(rewards),
+        args=trl.GRPOConfig("out", **quiet, **defaults | config),
+        train_dataset=PROMPTS,
+        eval_dataset=PROMPTS.select(range(1)),
+        rollout_func=rollout,
+        **({"rlmetrics_settings": settings} if settings else {}),
+    )
+
+
+def rows_of(trainer, **kwargs):
+    trainer.train(**kwargs)
+    return [row for row in trainer.state.log_history if OURS + "step_time" in row]
+
+
+def assert_agrees_with_trl(rows):
+    tokens = 0
+    for row in rows:
+        assert ("reward" in row) == (OURS + "reward" in row)
+        if "reward" in row:
+            tokens += row[OURS + "num_prompt_tokens"] + row[OURS + "num_gen_tokens"]
+            assert tokens == row["num_tokens"]
+            for ours, theirs in {
+                "reward": "reward",
+                "zero_variance_group_fraction": "frac_reward_zero_std",
+                "mean_gen_tokens_per_sample": "completions/mean_length",
+                "min_gen_tokens_per_sample": "completions/min_length",
+                "max_gen_tokens_per_sample": "completions/max_length",
+                "truncation_rate": "completions/clipped_ratio",
+            }.items():
+                assert row[OURS + ours] == pytest.approx(row[theirs], rel=1e-6)
+            assert row[OURS + "time/generation"] > 0 and row[OURS + "throughput_per_gpu"] > 0
+    assert tokens > 0
+
+
+def test_counts_and_rewards_agree_with_trl(model):
+    config = {"gradient_accumulation_steps": 2, "num_iterations": 2}
+    rows = rows_of(make(model, mask_truncated_completions=True, **config))
+    assert [OURS + "reward" in row for row in rows] == [True, False, True, False]
+    assert OURS + "gen_kl_error" not in rows[0]
+    assert_agrees_with_trl(rows)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{}, {"num_iterations": 2}, {"num_iterations": 2, "steps_per_generation": 1}],
+    ids=["scored by the loss", "scored by TRL", "two passes in one step"],
+)
+def test_tool_masks_and_sampler_logprobs(model, config):
+    config = config | {"gradient_accumulation_steps": 2, "mask_truncated_completions": True}
+    trainer = make(model, rollout=engine(), **config)
+    rows = [row for row in rows_of(trainer) if "reward" in row]
+    assert_agrees_with_trl(rows)
+    assert any(row[OURS + "truncation_rate"] for row in rows)
+    for row, rollout in zip(rows, trainer.rollouts, strict=True):
+        samples = list(zip(rollout["completion_ids"], rollout["env_mask"], strict=True))
+        assert row[OURS + "num_env_tokens"] == sum(mask.count(0) for _, mask in samples)
+        assert row[OURS + "compared_tokens"] == sum(sum(m) for ids, m in samples if ids[-1] <= 1)
+        assert row.get(OURS + "gen_kl_error", 0) < 1e-9
+
+
+def _two_processes(rank, size, model):
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    # Each rank holds six samples, so the second of the three groups spans both.
+    config = {
+        "per_device_train_batch_size": 3,
+        "gradient_accumulation_steps": 2,
+        "num_iterations": 2,
+    }
+    return rows_of(make(model, rollout=engine(), **config))
+
+
+def test_two_processes(model):
+    first, second = on_ranks(2, _two_processes, model)
+    assert_agrees_with_trl(first)
+    assert first[0][OURS + "num_samples"] == 12
+    assert first[0][OURS + "compared_tokens"] == first[0][OURS + "num_gen_tokens"]
+    for one, other in zip(first, second, strict=True):
+        assert all(other[key] == value for key, value in one.items() if key.startswith(OURS))
+
+
+def test_a_fault_is_named_and_stops_the_run(model):
+    config = {"per_device_train_batch_size": 64, "logging_steps": 10}
+    trainer = make(model, rollout=engine(0.6), settings={"on_mismatch": "stop"}, **config)
+    with pytest.warns(UserWarning, match="Cause: temperature"):
+        assert [row["step"] for row in rows_of(trainer)] == [1]
+
+
+def test_evaluation_is_paused_rows_merge_and_a_resume_goes_on(model):
+    clock = Clock()
+
+    def slow(completion_ids, **kwargs):
+        clock.wait(1)
+        return length(completion_ids)
+
+    config = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 2}
+    config |= {"max_steps": 3, "logging_steps": 2, "rewards": [slow], "settings": {"clock": clock}}
+    rows = rows_of(make(model, **config))
+    keys = ("step_time", "time/reward", "time/paused", "num_samples")
+    assert [[row[OURS + key] for key in keys] for row in rows] == [[1, 1, 0.5, 4], [1, 1, 1, 4]]
+    (last,) = rows_of(make(model, **config), resume_from_checkpoint="out/checkpoint-2")[1:]
+    total = rows[0][OURS + "cumulative_tokens"] + last[OURS + "total_num_tokens"]
+    assert last[OURS + "cumulative_tokens"] == total
+
+
+def test_it_changes_no_weight(model):
+    trainers = []
+    for kind in (Trainer, trl.GRPOTrainer):
+        trainers.append(make(model, rollout=engine(), kind=kind, max_steps=2))
+        trainers[-1].train()
+    torch.testing.assert_close(*(t.model.state_dict() for t in trainers), rtol=0, atol=0)
+
+
+def _old_generate(self, prompts):
+    prompt_ids = completion_ids = total_tokens = None
+    return prompt_ids, completion_ids, total_tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "hook", "message"),
+    [
+        ("_calculate_rewards", None, "no method `_calculate_rewards`"),
+        ("_generate", lambda self, texts: None, "`_generate` takes"),
+        ("_generate", _old_generate, "`_generate` returns"),
+    ],
+)
+def test_other_hooks_are_refused_at_construction(model, monkeypatch, name, hook, message):
+    monkeypatch.setattr(trl.GRPOTrainer, name, hook)
+    with pytest.raises(RuntimeError, match=message):
+        make(model)
+
+
+def test_the_wrong_order_of_bases_is_refused():
+    with pytest.raises(TypeError, match="goes before GRPOTrainer"):
+
+        class Reversed(trl.GRPOTrainer, RLMetricsMixin):
+            pass

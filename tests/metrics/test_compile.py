@@ -1,0 +1,46 @@
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from rlmetrics import LogprobMismatch
+from tests.support import reference
+from tests.support.data import arguments, assert_same, computed, rollout
+from tests.support.ranks import run_python
+
+
+@pytest.mark.filterwarnings("error:rlmetrics")
+def test_one_compilation_serves_every_shape_and_gives_the_eager_values():
+    before = counters["stats"]["unique_graphs"]
+    shapes = [(1, 1), (1, 300), (2, 256), (3, 171), (8, 64), (5, 999), (64, 8), (7, 13), (40, 4001)]
+    for seed, (rows, length) in enumerate([*shapes, (4, 512), (2, 3)]):
+        inputs = arguments("logprobs", rollout(seed, rows, length))
+        if seed % 2:
+            inputs["sampler_logprobs"] = inputs["sampler_logprobs"].bfloat16()
+        compiled, eager = LogprobMismatch(compile=True), LogprobMismatch()
+        assert_same(computed(compiled, **inputs), computed(eager, **inputs), rel=1e-5)
+        assert compiled.diagnose().cause == eager.diagnose().cause
+
+    s = torch.full((2, 131_072), -1.0)
+    for gap in (1e-5, 0.013, 0.49, 0.51, 20):
+        found = computed(LogprobMismatch(compile=True), s - gap, s)
+        expected = reference.divergences(s[0, :1] - gap, s[0, :1])
+        assert_same({key: found[key] for key in expected}, expected, rel=1e-5)
+
+    with pytest.warns(UserWarning, match="3 tokens"):
+        bad = torch.tensor([-1, torch.nan, -torch.inf, 2])
+        assert computed(LogprobMismatch(compile=True), bad, s[0, :4])["gen_kl_error"] == 0
+    assert counters["stats"]["unique_graphs"] - before == 1
+
+
+def test_without_a_compiler_it_warns_once_and_runs_eagerly(tmp_path):
+    code = """
+import torch, rlmetrics
+metric = rlmetrics.LogprobMismatch(compile=True)
+for _ in range(3):
+    metric.update(torch.tensor([-15.0]), torch.tensor([-5.0]))
+print(f"{metric.compute()['js_divergence_error']:.4f}")
+"""
+    env = {"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    output = run_python("-W", "always::UserWarning", "-c", code, **env)
+    assert output.count("failed, so it runs eagerly. ") == 1
+    assert "4.3069" in output

@@ -1,0 +1,71 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from rlmetrics import PolicyStats
+from tests.support.data import arguments, assert_same, computed, rollout
+
+
+@pytest.mark.parametrize("form", ["per sample", "column", "per token"])
+def test_every_key_matches_its_definition(form):
+    inputs = arguments("policy", rollout())
+    column = inputs["advantages"][:, None]
+    per_token = inputs | {"advantages": column.expand(-1, 40)}
+    given = {name: v.double().numpy()[inputs["mask"].numpy()] for name, v in per_token.items()}
+    x, y = given["logprobs"] - given["old_logprobs"], given["ref_logprobs"] - given["logprobs"]
+    ratio, advantage = np.exp(x), given["advantages"]
+    low, high = (ratio < 0.9) & (advantage < 0), (ratio > 1.28) & (advantage > 0)
+    expected = {
+        "probs_ratio": ratio.mean(),
+        "probs_ratio_min": ratio.min(),
+        "probs_ratio_max": ratio.max(),
+        "ppo_kl": (np.expm1(x) - x).mean(),
+        "clip_fraction": (low | high).mean(),
+        "clip_fraction_low": low.mean(),
+        "clip_fraction_high": high.mean(),
+        "ref_kl": (np.expm1(y) - y).mean(),
+        "entropy": given["entropy"].mean(),
+        **{f"advantage_{s}": getattr(advantage, s)() for s in ("mean", "std", "min", "max")},
+    }
+    forms = {
+        "per sample": inputs,
+        "column": inputs | {"advantages": column},
+        "per token": per_token,
+    }
+    assert_same(computed(PolicyStats(0.1, 0.28), **forms[form]), expected, rel=1e-5)
+
+
+def test_keys_appear_with_their_inputs():
+    assert computed(PolicyStats(), entropy=[[1.0, 3.0]]) == {"entropy": 2}
+    assert computed(PolicyStats(), logprobs=[-1.0], ref_logprobs=[-1.0]) == {"ref_kl": 0}
+    assert computed(PolicyStats(), advantages=[1.0, 3.0])["advantage_std"] == 1
+    assert "clip_fraction" not in computed(PolicyStats(), logprobs=[-1.0], old_logprobs=[-2.0])
+    flat = computed(PolicyStats(), advantages=[1.0, 3.0, 9.0], mask=[1, 1, 0])
+    assert flat["advantage_mean"] == 2
+
+
+def test_invalid_values_are_left_out_and_counted():
+    with pytest.warns(UserWarning, match="invalid_policy_tokens"):
+        found = computed(
+            PolicyStats(),
+            logprobs=[[-1.0, -math.inf, -1.0]],
+            old_logprobs=[[-1.0, -1.0, -1.0]],
+            advantages=[[2.0, 2.0, math.nan]],
+        )
+    assert (found["invalid_policy_tokens"], found["probs_ratio"]) == (2, 1)
+    assert found["advantage_mean"] == 2
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({}, "nothing to record"),
+        ({"old_logprobs": torch.zeros(2, 3)}, "need `logprobs`"),
+        ({"entropy": torch.zeros(2, 3), "advantages": torch.zeros(3)}, r"\[3\].*\[2, 3\]"),
+    ],
+)
+def test_bad_calls(inputs, message):
+    with pytest.raises(ValueError, match=message):
+        PolicyStats().update(**inputs)

@@ -1,0 +1,103 @@
+"""Runs a function in real processes that form a process group on loopback."""
+
+import contextlib
+import datetime
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+ROOT = Path(__file__).parents[2]
+multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "lightning", "pytorch_lightning"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _main(rank, size, folder, port, backend, function, args):
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(size),
+        LOCAL_WORLD_SIZE=str(size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+    )
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    timeout = datetime.timedelta(seconds=90)
+    dist.init_process_group(backend, f"file://{folder}/store", timeout, size, rank)
+    torch.save(function(rank, size, *args), f"{folder}/{rank}")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def on_ranks(size, function, *args, backend="gloo", timeout=150):
+    """Return each rank's result of `function(rank, size, *args)`."""
+    with tempfile.TemporaryDirectory() as folder:
+        job = torch.multiprocessing.start_processes(
+            _main,
+            (size, folder, free_port(), backend, function, args),
+            nprocs=size,
+            join=False,
+            start_method="forkserver",
+        )
+        deadline = time.monotonic() + timeout
+        try:
+            while not job.join(timeout=1):
+                assert time.monotonic() < deadline, "the ranks hang"
+        finally:
+            for process in job.processes:
+                process.kill()
+        return [torch.load(f"{folder}/{rank}", weights_only=False) for rank in range(size)]
+
+
+@contextlib.contextmanager
+def started(*args, **env):
+    """Start Python with `args`, and end it and its children when the block ends."""
+    process = subprocess.Popen(
+        [sys.executable, *map(str, args)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **env},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_python(*args, fails=False, timeout=240, **env):
+    with started(*args, **env) as process:
+        output, _ = process.communicate(timeout=timeout)
+    assert (process.returncode != 0) == fails, output
+    return output
+
+
+class Collectives(TorchDispatchMode):
+    """Counts the collectives that reach torch's dispatcher, whichever function started them."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(hasattr(kind, "placements") for kind in types):
+            return NotImplemented  # let a DTensor unwrap, so that its own collectives show
+        self.count += "c10d" in func.namespace and "wait" not in str(func)
+        return func(*args, **(kwargs or {}))

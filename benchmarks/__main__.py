@@ -4,15 +4,14 @@ Run it with `make bench`, which installs the peers and has the allocator keep fr
 """
 
 import argparse
-import logging
 import os
 import platform
-import warnings
 from collections.abc import Callable
 
 import torch
 
 from benchmarks import callback, recording, reporting
+from benchmarks.measure import quieten
 
 PARTS = ("mismatch", "masks", "logits", "scaling", "operators", "report", "callback", "model")
 
@@ -20,8 +19,9 @@ PARTS = ("mismatch", "masks", "logits", "scaling", "operators", "report", "callb
 def benchmarks(device: str) -> dict[str, list[Callable[[], None]]]:
     has_two = device == "cpu" or torch.cuda.device_count() > 1
     return {
-        "mismatch": [lambda: recording.mismatch(device, torch.bool)],
+        "mismatch": [lambda: recording.mismatch(device)],
         "masks": [
+            lambda: recording.mismatch(device, full=True),
             lambda: recording.mismatch(device, torch.int64),
             lambda: recording.mismatch(device, torch.float32),
         ],
@@ -29,7 +29,7 @@ def benchmarks(device: str) -> dict[str, list[Callable[[], None]]]:
         "scaling": [lambda: recording.scaling(device)],
         "operators": [recording.operators],
         "report": [lambda: reporting.two_ranks(device)] * has_two + [reporting.many_ranks],
-        "callback": [lambda: callback.per_step(device)],
+        "callback": [lambda: callback.per_step(device), lambda: callback.profile(device)],
         "model": [lambda: callback.share_of_a_real_step(device)],
     }
 
@@ -40,9 +40,7 @@ def main() -> None:
     parts = parser.parse_args().only
     if os.environ.get("MALLOC_MMAP_MAX_") != "0":
         print("The allocator returns freed memory, so the peers look slower than they are.")
-    logging.disable(logging.INFO)
-    warnings.filterwarnings("ignore", module="lightning")
-    torch.set_num_threads(1)
+    quieten()
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
         name = torch.cuda.get_device_name() if device == "cuda" else platform.machine() + " CPU"
         print(f"\n{name}, torch {torch.__version__}\n\n| Work | Result | Target |\n|---|---|---|")

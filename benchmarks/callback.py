@@ -3,6 +3,7 @@
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ import torch
 from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils.data import DataLoader
 
-from benchmarks.measure import show
+from benchmarks.measure import medians, show
 from benchmarks.recording import rollout
 from benchmarks.reporting import QUIET
+from rlmetrics import RLTracker
 from rlmetrics.callbacks import RLMetricsCallback
 
 
@@ -46,6 +48,26 @@ def per_step(device: str) -> None:
         times[measured] += torch.tensor(module.starts, dtype=torch.float64).diff().tolist()
     cost = statistics.median(times[True]) - statistics.median(times[False])
     show("the callback per step, `[8, 256]`", f"{cost * 1e3:.2f} ms", "under 2 ms", cost < 2e-3)
+
+
+def profile(device: str) -> None:
+    """Where that cost goes, outside the Trainer."""
+    module, tracker = ReturnsARollout(device).to(device), RLTracker()
+    module.layer.weight.sum().backward()
+    given = module.outputs
+    tokens = {name: given[name] for name in ("prompt_mask", "generation_mask", "truncated")}
+    logprobs = given["trainer_logprobs"], given["sampler_logprobs"], given["generation_mask"]
+    hints = {name: given[name] for name in ("prompt_mask", "policy_lag")}
+    parts: dict[str, Callable[[], object]] = {
+        "record_tokens": lambda: tracker.record_tokens(**tokens),
+        "record_logprobs": lambda: tracker.record_logprobs(*logprobs, **hints),
+        "record_rewards": lambda: tracker.record_rewards(given["rewards"], group_size=4),
+        "record_gradients": lambda: tracker.record_gradients(module),
+        "step": tracker.step,
+        "diagnose": tracker.diagnose,
+    }
+    for name, median in zip(parts, medians(*parts.values(), rounds=300), strict=True):
+        show(f"of which `{name}`", f"{median * 1e3:.2f} ms")
 
 
 def share_of_a_real_step(device: str, steps: int = 3) -> None:

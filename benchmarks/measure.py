@@ -1,10 +1,19 @@
 """Timing, and the printing of results."""
 
+import logging
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
+
+
+def quieten() -> None:
+    """Use one thread, and keep Lightning's notices out of the table."""
+    torch.set_num_threads(1)
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", module="lightning")
 
 
 def seconds(work: Callable[[], object]) -> float:

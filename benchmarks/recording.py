@@ -35,7 +35,7 @@ def rollout(rows: int, length: int, device: str = "cpu") -> dict[str, Tensor]:
     return {name: values.to(device) for name, values in inputs.items()}
 
 
-def mismatch(device: str, mask_dtype: torch.dtype) -> None:
+def mismatch(device: str, mask_dtype: torch.dtype = torch.bool, full: bool = False) -> None:
     verl = verl_metrics()
 
     def peer(trainer_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor, **_: Tensor) -> None:
@@ -44,12 +44,13 @@ def mismatch(device: str, mask_dtype: torch.dtype) -> None:
 
     for (rows, length), compiled, target in MISMATCH_TARGETS:
         inputs = rollout(rows, length, device)
-        inputs["mask"] = inputs["mask"].to(mask_dtype)
+        inputs["mask"] = (inputs["mask"] | full).to(mask_dtype)
         tracker = rlmetrics.RLTracker(compile=compiled)
         works = (functools.partial(work, **inputs) for work in (tracker.record_logprobs, peer))
         ours, theirs = medians(*works, rounds=41 if rows == 64 else 11)
         mode = "compiled" if compiled else "eager"
-        work = f"`record_logprobs`, {mode}, `[{rows}, {length}]`, {str(mask_dtype)[6:]} mask"
+        variant = "no padding" if full else f"{str(mask_dtype).removeprefix('torch.')} mask"
+        work = f"`record_logprobs`, {mode}, `[{rows}, {length}]`, {variant}"
         show_speedup(work, ours, theirs, target)
 
 
@@ -74,7 +75,11 @@ def logits(device: str) -> None:
         if tokens == 512:
             peer = functools.partial(_torchmetrics_jsd, trainer, sampler)
             ours, theirs = medians(update, peer, rounds=9)
-            show_speedup(f"`LogitDivergence`, 512 x {VOCABULARY:,}", ours, theirs, 2)
+            show_speedup(f"`LogitDivergence`, 512 x {VOCABULARY:,}, gaps of 0.05", ours, theirs, 2)
+            other = torch.randn_like(sampler).mul_(3), sampler
+            works = (functools.partial(w, *other) for w in (metric.update, _torchmetrics_jsd))
+            ours, theirs = medians(*works, rounds=9)
+            show_speedup("the same, unrelated logits", ours, theirs, 2)
         extra = _peak_bytes(update, device) / 1e6
         show(f"its extra memory, {tokens:,} tokens", f"{extra:.1f} MB", "under 100 MB", extra < 100)
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, MetricCollection
 
 import rlmetrics
-from benchmarks.measure import medians, seconds, show, show_speedup
+from benchmarks.measure import medians, quieten, seconds, show, show_speedup
 from benchmarks.recording import rollout
 
 VALUES = 40
@@ -66,7 +66,7 @@ class ThreeWays(L.LightningModule):
 
 def _rank(rank: int, folder: str, device: str) -> None:
     os.environ.update(LOCAL_RANK=str(rank))
-    torch.set_num_threads(1)
+    quieten()
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=2)
     module = ThreeWays()

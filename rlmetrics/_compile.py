@@ -1,50 +1,42 @@
-"""`torch.compile` for a function of equally long vectors, compiled once for all lengths."""
+"""`torch.compile` for a function of `[tiles, width]` tensors, compiled once for any count."""
 
 import warnings
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
-
-# A compiled float32 sum adds its terms one after another, and drifts on long rows. Tiles of a
-# fixed width keep each sum short, and leave their number as the only size that varies.
-_TILE = 256
+Function = Callable[..., tuple[Tensor, ...]]
 
 
-class Tiled(Generic[T]):
-    """Runs `function` on `[tiles, width]` tensors: many tiles if compiled, else a single one."""
+class Compiled:
+    """Compiles on first use. If that fails, it warns once and runs the function eagerly."""
 
-    def __init__(self, function: Callable[..., T]) -> None:
+    def __init__(self, function: Function) -> None:
         self._function = function
-        self._compiled: Callable[..., T] | None = None
-        self.can_compile = True
+        self._compiled: Function | None = None
+        self._works = True
 
-    def __call__(self, *tensors: Tensor, compile: bool) -> T:
-        """Flatten the tensors and run the function. The compiled path appends zeros to them."""
-        if compile and self.can_compile and not tensors[0].is_meta:
+    def __call__(self, *tiles: Tensor) -> tuple[Tensor, ...]:
+        # The compiler would specialise on a count of 1, and one tile is too little to gain from it.
+        if self._works and len(tiles[0]) > 1 and not tiles[0].is_meta:
             try:
-                if self._compiled is None:
-                    self._compiled = torch.compile(self._function, dynamic=False, fullgraph=True)
-                with torch.autocast(tensors[0].device.type, enabled=False):
-                    return self._compiled(*map(_tiles, tensors))
+                return self._run(*tiles)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the compiler's failures share no base class
-                self.can_compile = False
+                self._works = False
                 cause = f"{type(error).__name__}: {error}".splitlines()[0]
                 message = f"rlmetrics: `compile=True` failed, so it runs eagerly. {cause}"
                 warnings.warn(message, stacklevel=2)
-        return self._function(*(tensor.reshape(1, -1) for tensor in tensors))
+        return self._function(*tiles)
 
-
-def _tiles(tensor: Tensor) -> Tensor:
-    flat = tensor.reshape(-1)
-    # The compiler treats a size of 1 as a special case, so there are at least two tiles.
-    if padding := max(2 * _TILE - len(flat), -len(flat) % _TILE):
-        flat = torch.nn.functional.pad(flat, (0, padding))
-    tiles = flat.view(-1, _TILE).detach()  # a view would be guarded on the shape of its base
-    torch._dynamo.mark_dynamic(tiles, 0)
-    return tiles
+    def _run(self, *tiles: Tensor) -> tuple[Tensor, ...]:
+        if self._compiled is None:
+            self._compiled = torch.compile(self._function, dynamic=False, fullgraph=True)
+        # A view would be guarded on the shape of its base, and so compiled again for another.
+        inputs = [tensor.contiguous().detach() for tensor in tiles]
+        for tensor in inputs:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            return self._compiled(*inputs)

@@ -7,7 +7,7 @@ the data was cut into calls, ranks or steps. float64 holds counts exactly up to 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -15,6 +15,13 @@ from torch import Tensor
 
 Totals = dict[str, Any]
 """A state read back on the host: a float, or a NumPy array, under each field's name."""
+
+
+@cache
+def _constants(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """0, -inf, and a run of zeros of any length. Making them anew would cost three launches."""
+    zero = torch.zeros((), dtype=torch.float64, device=device)
+    return zero, zero - math.inf, zero.expand(1 << 20)
 
 
 @dataclass(frozen=True)
@@ -61,31 +68,30 @@ class Layout:
 
         If any of the `faults` flags is set, the state holds the refusal and nothing else.
         """
-        zero = torch.zeros((), dtype=torch.float64, device=device)
+        zero, lowest, zeros = _constants(torch.device(device))
 
-        def scalar(name: str, default: Tensor) -> Tensor:
-            value = values.get(name, default)
-            return value.double() if isinstance(value, Tensor) else zero + value
+        def scalar(value: Tensor | float) -> Tensor:
+            if not isinstance(value, Tensor):
+                return zero + value
+            return value if value.dtype is torch.float64 else value.double()
 
         def array(name: str, size: int) -> Tensor:
-            value = values.get(name)
-            return value.double().flatten() if isinstance(value, Tensor) else zero.expand(size)
+            return scalar(values[name]).flatten() if name in values else zeros[:size]
 
-        def stack(scalars: list[Tensor]) -> Tensor:
-            return torch.stack(scalars) if scalars else zero.expand(0)
-
-        lowest = zero - math.inf
-        added = [stack([scalar(name, zero) for name in self.sums])]
-        added += [array(name, math.prod(shape)) for name, shape in self.arrays.items()]
-        extremes = [scalar(name, lowest) for name in self.maxima]
-        extremes += [-scalar(name, zero) if name in values else lowest for name in self.minima]
-        rest = [stack(extremes), *(array(name, 3) for name in self.spreads)]
+        faults = faults or {}
+        scalars = [scalar(values.get(name, zero)) for name in self.sums]
+        scalars += [scalar(faults.get(name, zero)) for name in self.checked]
+        extremes = [scalar(values.get(name, lowest)) for name in self.maxima]
+        extremes += [-scalar(values[name]) if name in values else lowest for name in self.minima]
+        parts = [array(name, math.prod(shape)) for name, shape in self.arrays.items()]
+        if scalars or extremes:
+            parts.append(torch.stack(scalars + extremes))
+        state = torch.cat(parts + [array(name, 3) for name in self.spreads])
         if not faults:
-            return torch.cat([*added, zero.expand(len(self.checked)), *rest])
-        refusals = stack([faults[n].double() if n in faults else zero for n in self.checked])
-        nothing = [zero.expand(self._sizes[0]), refusals, lowest.expand(self._sizes[2])]
-        refused = torch.cat([*nothing, zero.expand(self._sizes[3])])
-        return torch.where(refusals.any(), refused, torch.cat([*added, refusals, *rest]))
+            return state
+        added, refusals, extreme, spread = state.split_with_sizes(self._sizes)
+        refused = [zeros[: len(added)], refusals, lowest.expand(len(extreme)), zeros[: len(spread)]]
+        return torch.where(refusals.any(), torch.cat(refused), state)
 
     def merge(self, states: Tensor) -> Tensor:
         """Merge the rows of `[states, size]` into one state."""
@@ -102,24 +108,24 @@ class Layout:
 
     def read(self, state: Tensor) -> Totals:
         """Copy a state to the host, which waits for the device."""
-        vector = state.cpu().numpy()
-        start = len(self.sums)
-        totals: Totals = dict(zip(self.sums, vector[:start].tolist(), strict=True))
+        vector, start = state.cpu().numpy(), 0
+        totals: Totals = {}
         for name, shape in self.arrays.items():
             totals[name] = vector[start : start + math.prod(shape)].reshape(shape)
             start += math.prod(shape)
-        rest = iter(vector[start + len(self.checked) :].tolist())
+        totals |= zip(self.sums, vector[start : self._sizes[0]].tolist(), strict=True)
+        rest = iter(vector[self._sizes[0] + len(self.checked) :].tolist())
         totals |= {name: next(rest) for name in self.maxima}
         totals |= {name: -next(rest) for name in self.minima}
         return totals | {name: (next(rest), next(rest), next(rest)) for name in self.spreads}
 
     def column(self, states: Tensor, name: str) -> Tensor:
         """View one of the `sums` across the rows of `[states, size]`."""
-        return states[:, self.sums.index(name)]
+        return states[:, self._sizes[0] - len(self.sums) + self.sums.index(name)]
 
     def refused(self, state: Tensor) -> list[str]:
-        """Name the arguments for which a call was refused."""
-        refusals = state.split(self._sizes)[1].tolist()
+        """Name the arguments for which a call was refused, from a state on the CPU."""
+        refusals = state.numpy()[self._sizes[0] :][: len(self.checked)].tolist()
         return [name for name, calls in zip(self.checked, refusals, strict=True) if calls]
 
     def without_refusals(self, state: Tensor) -> Tensor:

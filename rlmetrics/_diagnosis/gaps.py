@@ -1,13 +1,15 @@
 """Questions that the rules ask of the gap table. Sizes are relative gaps, `|d| / (1 - p)`."""
 
+import bisect
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import numpy as np
+from rlmetrics.functional._evidence import FIRST_EXPONENT, LEVELS
+from rlmetrics.functional._histograms import Counts
 
-from rlmetrics.functional._histograms import LEVEL_STARTS, Counts
-
+LEVEL_STARTS = [2.0 ** (FIRST_EXPONENT + level) for level in range(LEVELS)]
 ENOUGH_TOKENS = 64
 ENOUGH_IN_A_GROUP = 12
 
@@ -32,33 +34,76 @@ class Lean(NamedTuple):
         return (self.along - self.against) / math.sqrt(self.tokens) if self.tokens else 0.0
 
 
-def lean(bands: Counts, direction: int, at_least: float = 0.0) -> Lean:
-    """Count the gaps of `at_least` some size. A `direction` of +1 means the trainer is higher."""
-    higher, lower = bands[..., max(at_least, LEVEL_STARTS[1]) <= LEVEL_STARTS].sum((0, 2)).tolist()
-    return Lean(higher, lower) if direction > 0 else Lean(lower, higher)
+class Gaps:
+    """Some bands of the gap table. Slicing selects bands, from the likeliest to the rarest.
 
-
-def quantile(counts: Counts, share: float) -> float:
-    """The size below which `share` of the tokens lie. The last axis of `counts` is the level."""
-    levels = counts.reshape(-1, counts.shape[-1]).sum(0)
-    position = np.interp(share * levels.sum(), [0, *levels.cumsum()], range(len(levels) + 1))
-    return float(LEVEL_STARTS[0] * 2**position) if levels.any() else 0.0
-
-
-def typical_gap(bands: Counts, share: float) -> float:
-    """A quantile of the gaps, without the near-certain tokens if enough others remain.
-
-    For those, even a coarse rounding of the log-prob is a large relative gap.
+    It holds plain lists: the rules ask dozens of small questions at every step, and NumPy would
+    spend longer on starting each one than on answering it.
     """
-    return quantile(bands[1:] if bands[1:].sum() >= 8 else bands, share)
+
+    def __init__(self, at_least: Sequence[Any]) -> None:
+        self._at_least = at_least  # [band][sign][level]: the tokens of that level or above
+
+    @classmethod
+    def from_table(cls, table: Counts) -> "Gaps":
+        return cls(table[..., ::-1].cumsum(-1)[..., ::-1].tolist())
+
+    def __getitem__(self, bands: slice) -> "Gaps":
+        return Gaps(self._at_least[bands])
+
+    def __len__(self) -> int:
+        return len(self._at_least)
+
+    @property
+    def tokens(self) -> float:
+        return self._count(0).tokens
+
+    def lean(self, direction: int, at_least: float = 0.0) -> Lean:
+        """Count the gaps of `at_least` some size. A `direction` of +1: the trainer is higher."""
+        higher, lower = self._count(max(1, bisect.bisect_left(LEVEL_STARTS, at_least)))
+        return Lean(higher, lower) if direction > 0 else Lean(lower, higher)
+
+    def quantile(self, share: float) -> float:
+        """The size below which `share` of the tokens lie, interpolated within its level."""
+        rows = (signed for band in self._at_least for signed in band)
+        counts = [*map(sum, zip(*rows, strict=True)), 0]
+        larger = (1 - share) * counts[0]
+        for level, start in enumerate(LEVEL_STARTS):
+            if counts[level + 1] <= larger < counts[level]:
+                part = (counts[level] - larger) / (counts[level] - counts[level + 1])
+                return start * math.pow(2, part)
+        return 0.0
+
+    def typical(self, share: float) -> float:
+        """A quantile without the near-certain tokens, if enough others remain.
+
+        For those, even a coarse rounding of the log-prob is a large relative gap.
+        """
+        return (self[1:] if self[1:].tokens >= 8 else self).quantile(share)
+
+    @cached_property
+    def splits(self) -> list["Split"]:
+        """Ways to split the tokens into likely and rarer ones.
+
+        What is likely depends on the text's entropy, so there are several. Some leave out the
+        near-certain tokens, for the reason given in `typical`.
+        """
+        splits = []
+        for start, end in ((0, 2), (1, 2), (1, 3), (1, 4)):
+            likely = self[start:end]
+            direction = +1 if likely.lean(+1).share > 0.5 else -1
+            splits.append(Split(likely, self[end:], direction, likely.quantile(0.75)))
+        return splits
+
+    def _count(self, level: int) -> Lean:
+        higher = lower = 0.0
+        for positive, negative in self._at_least if level < LEVELS else ():
+            higher, lower = higher + positive[level], lower + negative[level]
+        return Lean(higher, lower)
 
 
-def splits(table: Counts) -> Iterator[tuple[Counts, Counts, int]]:
-    """Split the table into likely and rarer tokens, with the direction that the likely ones took.
-
-    What is likely depends on the text's entropy, so there are several splits. Some leave out the
-    near-certain tokens, for the reason given in `typical_gap`.
-    """
-    for start, end in ((0, 2), (1, 2), (1, 3), (1, 4)):
-        likely = table[start:end]
-        yield likely, table[end:], +1 if lean(likely, +1).share > 0.5 else -1
+class Split(NamedTuple):
+    likely: Gaps
+    rarer: Gaps
+    direction: int  # in which most of the likely tokens moved
+    size: float  # the upper quartile of their gaps

@@ -8,7 +8,7 @@ does not reach, however many tokens there are.
 from collections.abc import Callable, Mapping
 
 from rlmetrics._diagnosis import sampling_faults, scoring_faults
-from rlmetrics._diagnosis.gaps import ENOUGH_IN_A_GROUP, ENOUGH_TOKENS, lean, splits, typical_gap
+from rlmetrics._diagnosis.gaps import ENOUGH_IN_A_GROUP, ENOUGH_TOKENS, Gaps
 from rlmetrics._diagnosis.result import Cause, Diagnosis, Finding, Keys, Severity
 from rlmetrics._state import Totals
 
@@ -35,7 +35,8 @@ def diagnose_totals(
         message = "No valid tokens were compared. Check the mask, and that both are log-probs."
         return Diagnosis("unknown", "warning", evidence, message + left_out)
 
-    finding = next(found for rule in _RULES if (found := rule(totals, keys)))
+    gaps = Gaps.from_table(totals["gap_table"])
+    finding = next(found for rule in _RULES if (found := rule(totals, keys, gaps)))
     kl = evidence["gen_kl_error"] = keys["gen_kl_error"]
     graded: Severity = "ok" if kl <= kl_bands[0] else "warning" if kl <= kl_bands[1] else "error"
     severity = _SEVERITY.get(finding.cause, graded)
@@ -45,7 +46,7 @@ def diagnose_totals(
     return Diagnosis(finding.cause, severity, evidence | dict(finding.evidence), message)
 
 
-def _exact(totals: Totals, keys: Keys) -> Finding | None:
+def _exact(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     """Two float32 implementations differ by about 1e-5, and float16 by a hundred times that."""
     largest = keys["logprob_abs_diff_max"]
     if largest > 2e-3 or keys["gen_kl_error"] > 1e-8:
@@ -54,15 +55,15 @@ def _exact(totals: Totals, keys: Keys) -> Finding | None:
     return Finding("exact", message, "", {"logprob_abs_diff_max": largest})
 
 
-def _too_thin(totals: Totals, keys: Keys) -> Finding | None:
-    if totals["tokens"] >= ENOUGH_TOKENS:
+def _too_thin(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+    if gaps.tokens >= ENOUGH_TOKENS:
         return None
     return Finding(
         "unknown", "There are too few tokens to name a cause.", "Record 500 or more.", {}
     )
 
 
-def _stale(totals: Totals, keys: Keys) -> Finding | None:
+def _stale(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     """Older weights look like noise, so only the reported lag can tell them apart."""
     if not (lag := keys.get("policy_lag_max")):
         return None
@@ -74,13 +75,12 @@ def _stale(totals: Totals, keys: Keys) -> Finding | None:
     )
 
 
-def _noise(totals: Totals, keys: Keys) -> Finding:
+def _noise(totals: Totals, keys: Keys, gaps: Gaps) -> Finding:
     """Rounding moves tokens both ways. A strong lean that fits no rule above is left unnamed."""
-    table = totals["gap_table"]
-    evidence = {"relative_gap_median": typical_gap(table, 0.5)}
-    for likely, _, direction in splits(table):
-        moved = lean(likely, direction, 0.25)
-        if moved.share >= 0.97 and moved.along >= max(2 * ENOUGH_IN_A_GROUP, likely.sum() / 2):
+    evidence = {"relative_gap_median": gaps.typical(0.5)}
+    for likely, _, direction, _ in gaps.splits:
+        moved = likely.lean(direction, 0.25)
+        if moved.share >= 0.97 and moved.along >= max(2 * ENOUGH_IN_A_GROUP, likely.tokens / 2):
             return Finding(
                 "unknown",
                 f"The likely tokens are consistently {'higher' if direction > 0 else 'lower'} in "
@@ -98,7 +98,7 @@ def _noise(totals: Totals, keys: Keys) -> Finding:
 
 
 # The first rule that fits decides. Faults that break everything come before the subtle ones.
-_RULES: tuple[Callable[[Totals, Keys], Finding | None], ...] = (
+_RULES: tuple[Callable[[Totals, Keys, Gaps], Finding | None], ...] = (
     _exact,
     _too_thin,
     scoring_faults.shifted,

@@ -1,9 +1,9 @@
-"""The two fixed-size histograms of the mismatch: where a token falls, and how to read the counts.
+"""A fixed-size histogram of `log cosh(d/2)`. Counts merge exactly, which a sorted list would not.
 
-Counts merge exactly, which a sorted list of tokens or a sample of them would not.
+Each doubling is cut into ten equal bins, so a bin's centre is within 4.8% of all that it holds.
+The bins span from 2^-53, a gap of 3e-8, past the largest gap between valid log-probs.
 """
 
-import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,40 +13,36 @@ from torch import Tensor
 
 Counts: TypeAlias = npt.NDArray[Any]
 
-# The JS histogram. Bins grow by a tenth, so each one's centre is within 4.8% of all that it holds.
-# They span log cosh(d/2) from 1e-17, a gap of 1e-8, past the largest gap between valid log-probs.
-JS_BINS = 504
-_JS_GROWTH = 1.1
-_JS_SMALLEST = 1e-17
-JS_CENTRES = _JS_SMALLEST * _JS_GROWTH ** np.arange(JS_BINS) * 2 * _JS_GROWTH / (1 + _JS_GROWTH)
-JS_CENTRES[0] = 0.0
+_PER_OCTAVE = 10
+_FIRST, _END = ((127 + exponent) * _PER_OCTAVE for exponent in (-53, 13))
+JS_BINS = _END - _FIRST
 
-# The gap table, by the sampler's probability, the gap's sign, and the size of the relative gap.
-# The bands run from the likeliest tokens to the rarest.
-BAND_EDGES = (0.9, 0.5, 0.1, 0.01)
-BANDS = len(BAND_EDGES) + 1
-LEVELS = 13
-# Level 0 holds the negligible gaps. Each further one starts at twice the size of the one before.
-_FIRST_EXPONENT = -9
-LEVEL_STARTS = 2.0 ** np.arange(_FIRST_EXPONENT, _FIRST_EXPONENT + LEVELS)
-GAP_TABLE = (BANDS, 2, LEVELS)
+_octaves, _steps = np.divmod(np.arange(_FIRST, _END + 1), _PER_OCTAVE)
+JS_EDGES = 2.0 ** (_octaves - 127) * (1 + _steps / _PER_OCTAVE)
+JS_CENTRES = 2 / (1 / JS_EDGES[:-1] + 1 / JS_EDGES[1:])
+JS_CENTRES[0] = 0.0  # this bin also holds everything smaller
 
 
 def js_bin(js: Tensor) -> Tensor:
-    position = (js * (1 / _JS_SMALLEST)).clamp_(min=1).log_().mul_(1 / math.log(_JS_GROWTH))
-    return position.int()
+    # Read as an integer, a float32 grows by 2^23 per doubling, evenly within each.
+    return js.float().view(torch.int32).float().mul_(_PER_OCTAVE / 2**23).int()
 
 
-def gap_level(size: Tensor, lower_probability: Tensor) -> Tensor:
-    """The level of the relative gap, `|d| / (1 - p)`.
+def count_js_bins(bins: Tensor) -> Tensor:
+    bins = bins.flatten()
+    if bins.is_cpu:  # on a GPU, bincount waits for the device
+        return torch.bincount(bins, minlength=_END)
+    return _count_by_scatter(bins.long())
 
-    An error `e` in a token's logit moves its log-prob by about `e (1 - p)`. Dividing by that puts
-    likely and rare tokens on one scale. The 0.001 keeps rounding on certain tokens small.
-    """
-    relative = (size / (1.001 - lower_probability)).float().abs_()
-    relative.clamp_(2.0**_FIRST_EXPONENT, 2.0 ** (_FIRST_EXPONENT + LEVELS - 1))
-    # A float32's exponent bits are its base-2 logarithm, rounded down, plus 127.
-    return (relative.view(torch.int32) >> 23).sub_(127 + _FIRST_EXPONENT)
+
+def _count_by_scatter(indices: Tensor) -> Tensor:
+    return indices.new_zeros(_END).scatter_add_(0, indices, torch.ones_like(indices))
+
+
+def js_histogram(bin_counts: Tensor, tokens: Tensor) -> Tensor:
+    """Build the histogram of `tokens` valid tokens. The others were counted with a gap of 0."""
+    counts = bin_counts[_FIRST + 1 :].double()
+    return torch.cat([tokens - counts.sum(0, keepdim=True), counts])
 
 
 def js_of_worst(histogram: Counts, tokens: float, total: float) -> tuple[float, float]:

@@ -11,10 +11,23 @@ from rlmetrics.functional._logprobs import LOGPROB_FLOOR
 from rlmetrics.functional._tensors import blocks, require_same_shape, working_dtype
 
 # Logits per block: small enough for a CPU's cache, large enough to keep a GPU busy.
-_CPU_BLOCK = 1 << 16
+_CPU_BLOCK = 1 << 19
 _ACCELERATOR_BLOCK = 1 << 21
-# exp() is ten times slower on a CPU where it underflows, and e^-60 adds nothing to any sum.
-_NEGLIGIBLE = -60.0
+# exp() is ten times slower on a CPU where it underflows, and e^-40 adds nothing to any sum.
+_NEGLIGIBLE = -40.0
+# The JSD's and the KL's coefficients of gap^2 to gap^7. Up to a gap of 1, they leave out 2e-4.
+_SERIES = torch.tensor(
+    [
+        [1 / 8, 1 / 2],
+        [1 / 16, 1 / 6],
+        [1 / 64, 1 / 24],
+        [1 / 384, 1 / 120],
+        [1 / 2304, 1 / 720],
+        [1 / 11520, 1 / 5040],
+    ],
+    dtype=torch.float32,
+    device="cpu",
+)
 
 
 class LogitTerms(NamedTuple):
@@ -60,22 +73,40 @@ def _block(trainer: Tensor, sampler: Tensor) -> Tensor:
     x = (trainer - trainer.amax(-1, keepdim=True)).clamp_(min=LOGPROB_FLOOR)
     y = (sampler - sampler.amax(-1, keepdim=True)).clamp_(min=LOGPROB_FLOOR)
     gap = x - y
-    agrees = (x + y).amax(-1) == 0
-    ruled_out = gap.amin(-1) < LOGPROB_FLOOR / 2
+    agrees = (x + y).amax(-1, keepdim=True) == 0
     p, q = x.clamp_(min=_NEGLIGIBLE).exp_(), y.clamp_(min=_NEGLIGIBLE).exp_()
-    q_total = q.sum(-1, keepdim=True)
-    growth = (p - q).sum(-1, keepdim=True) / q_total
-    p_total = p.sum(-1, keepdim=True)
-    gap -= growth.log1p().where(growth.abs() < 0.5, (p_total / q_total).log())
-    both = p.mul_(q_total / p_total).add_(q)  # p + q, like q still scaled by q_total
+    total = q.sum(-1, keepdim=True)
+    # The normalisers' ratio comes from their difference, in which the two leading 1s cancel.
+    scale = p.sum(-1, keepdim=True) / total
+    growth = (p - q).sum(-1, keepdim=True) / total
+    gap -= torch.where(scale > 0.5, growth.log1p(), scale.log())
+    lowest = gap.amin(-1, keepdim=True)
+    # A CPU can look at the values without waiting, and take the shortcut if all gaps are small.
+    if gap.is_cpu and float(lowest.amin()) >= -1 and float(gap.amax()) <= 1:
+        both = _by_series(gap, q)
+    else:
+        both = _by_closed_form(gap, p.div_(scale), q)
+        both[..., 1:].masked_fill_(lowest < LOGPROB_FLOOR / 2, math.inf)
+    return torch.cat([both.div_(total), agrees], dim=-1)
 
-    # With u = tanh(gap/2) = (p - q)/(p + q), each entry adds (p - q) - q gap to the KL, and
-    # (p + q)/2 (log(1 + |u|) - (1 - |u|) |gap|/2) to the JSD. Neither term is ever negative.
+
+def _by_closed_form(gap: Tensor, p: Tensor, q: Tensor) -> Tensor:
+    """JSD and KL from both sides' probabilities and `gap = log(p/q)`. It overwrites all three.
+
+    With `u = tanh(gap/2) = (p - q)/(p + q)`, each entry adds `(p - q) - q gap` to the KL, and
+    `(p + q)/2 (log(1 + |u|) - (1 - |u|) |gap|/2)` to the JSD. Neither term is ever negative.
+    """
+    both = p.add_(q)
     q.mul_(gap)
     half = gap.mul_(0.5)
     u = half.tanh()
     kl = q.addcmul_(both, u, value=-1).sum(-1).neg_()
     js = u.abs_().log1p().addcmul_(u.sub_(1), half.abs_()).mul_(both).sum(-1) / 2
-    scale = q_total[..., 0]
-    kl = (kl / scale).masked_fill_(ruled_out, math.inf)
-    return torch.stack([js / scale, kl, agrees.to(kl.dtype)], dim=-1)
+    return torch.stack([js, kl], dim=-1)
+
+
+def _by_series(gap: Tensor, q: Tensor) -> Tensor:
+    """The same terms as `q` times a power series in the gap, which spares tanh and log."""
+    q.mul_(gap)
+    moments = torch.stack([q.mul_(gap).sum(-1, keepdim=True) for _ in range(len(_SERIES))], dim=-2)
+    return (moments * _SERIES).sum(-2)

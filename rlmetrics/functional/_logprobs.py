@@ -9,7 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlmetrics.functional._tensors import at_most, below, require_same_shape, working_dtype
+from rlmetrics.functional._tensors import (
+    below,
+    require_same_shape,
+    select,
+    working_dtype,
+    zero_unless,
+)
 
 # OpenAI-style servers send -9999 for -inf, and bfloat16 rounds that to -9984.
 LOGPROB_FLOOR = -9984.0
@@ -34,7 +40,6 @@ class GapTerms(NamedTuple):
 def gap_terms(gap: Tensor) -> GapTerms:
     """Compute every term from one exponential and one logarithm. `gap` must be finite."""
     d = gap.clamp(-GAP_LIMIT, GAP_LIMIT)
-    excess = gap - d
     ratio = d.exp()
     inverse = ratio.reciprocal()
 
@@ -46,25 +51,23 @@ def gap_terms(gap: Tensor) -> GapTerms:
     odd = (square * (1 / 5040)).add_(1 / 120).mul_(square).add_(1 / 6).mul_(square).mul_(d)
     series = even + odd
     direct = ratio - 1
-    # With weights of 0 and 1, lerp is an exact `where`, and faster on a CPU.
-    ratio_minus_one = torch.lerp(direct, series + d, near)
-    forward = torch.lerp(direct - d, series, near)
-    backward = torch.lerp((inverse - 1).add_(d), even - odd, near)
+    ratio_minus_one = select(near, series + d, direct)
+    forward = select(near, series, direct - gap)
+    backward = select(near, even - odd, (inverse - 1).add_(gap))
 
     # cosh(d/2)^2 = 1 + (cosh(d) - 1)/2, and cosh(d) - 1 is the mean of the two KL terms.
     twice_js = (forward + backward).mul_(1 / 4).log1p()
     # (1 + r) tanh(d/2) = r - 1
     weighted_js = torch.addcmul(d * ratio_minus_one, ratio + 1, twice_js, value=-1).mul_(1 / 4)
-    js = (twice_js + excess.abs()).mul_(1 / 2)
-    return GapTerms(
-        ratio, inverse, ratio_minus_one, forward - excess, backward + excess, js, weighted_js
-    )
+    js = (gap - d).abs_().add_(twice_js).mul_(1 / 2)
+    return GapTerms(ratio, inverse, ratio_minus_one, forward, backward, js, weighted_js)
 
 
 def _validity(first: Tensor, second: Tensor) -> Tensor:
-    # minimum and maximum pass NaN on, and NaN fails every comparison.
-    above_floor = below(torch.minimum(first, second).neg_(), -LOGPROB_FLOOR)
-    return above_floor.mul_(at_most(torch.maximum(first, second), LOGPROB_CEILING))
+    # minimum and maximum pass NaN on, and NaN fails every comparison. In place, a comparison
+    # gives floats, which on a CPU is several times faster than giving bools.
+    above_floor = torch.minimum(first, second).gt_(LOGPROB_FLOOR)
+    return above_floor.mul_(torch.maximum(first, second).le_(LOGPROB_CEILING))
 
 
 def keep_valid(first: Tensor, second: Tensor, selected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -75,7 +78,7 @@ def keep_valid(first: Tensor, second: Tensor, selected: Tensor) -> tuple[Tensor,
     dtype = working_dtype(first, second)
     first, second = first.to(dtype), second.to(dtype)
     valid = _validity(first, second).mul_(selected)
-    return first.nan_to_num(0, 0, 0).mul_(valid), second.nan_to_num(0, 0, 0).mul_(valid), valid
+    return zero_unless(valid, first), zero_unless(valid, second), valid
 
 
 def _widened(trainer_logprobs: Tensor, sampler_logprobs: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,167 +1,127 @@
-"""Every sum behind `LogprobMismatch`, in one pass over the tokens."""
+"""The sums behind `LogprobMismatch`'s keys, in one pass over every selected token."""
 
+import functools
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlmetrics._compile import Tiled
-from rlmetrics.functional._histograms import (
-    BAND_EDGES,
-    GAP_TABLE,
-    JS_BINS,
-    LEVELS,
-    gap_level,
-    js_bin,
-)
+from rlmetrics._compile import Compiled
+from rlmetrics.functional._histograms import count_js_bins, js_bin, js_histogram
 from rlmetrics.functional._logprobs import gap_terms, keep_valid
-from rlmetrics.functional._tensors import below, block_size, blocks, working_dtype
+from rlmetrics.functional._tensors import below, block_size
+from rlmetrics.functional._tiles import Tiles, take
 
-# In the order in which _token_sums, _moment_sums and _neighbour_sums return them.
-SUMS = (
-    *("selected", "js", "weighted_js", "policy_kl", "kl_rare", "kl_mid", "kl_likely"),
-    *("ratio", "ratio_squared", "chi_square", "abs_gap", "abs_prob_gap", "sampler_logprob"),
-    *("sampler_logprob_squared", "gap_squared", "gap_by_sampler_logprob"),
-    *("gap", "p", "q", "pp", "qq", "pq"),
-    *("pairs", "abs_prob_gap_if_late", "abs_prob_gap_if_early"),
+# In the order in which _block adds them up.
+_TERMS = (
+    *("selected", "sampler_logprob", "abs_gap", "js", "weighted_js", "policy_kl", "chi_square"),
+    *("ratio", "ratio_squared", "rare", "unlikely", "kl_rare", "kl_mid", "kl_likely"),
+    *("abs_prob_gap", "pp", "qq", "pq"),
 )
-_CELLS = math.prod(GAP_TABLE)
+SUMS = (*_TERMS, "gap", "tokens", "p", "q", "mult_error")
+_SMALL_BLOCK = 1 << 13
 
 
-class _Tokens(NamedTuple):
-    """Per-token values that are reduced by sequence, by bin or in float64. All are 0 if invalid."""
+def _block(trainer: Tensor, sampler: Tensor, selected: Tensor) -> tuple[Tensor, ...]:
+    """The maths on `[tiles, width]` tokens, eager or compiled.
 
-    valid: Tensor
-    gap: Tensor
-    p: Tensor  # the trainer's probability
-    q: Tensor  # the sampler's
-    mult_error: Tensor
-    js_bin: Tensor
-    cell: Tensor
+    Sums are per group: a tile when compiled, since a compiled float32 sum adds its terms one
+    after another and drifts on long rows, and else the whole block.
+    """
+    compiled, tiled = torch.compiler.is_compiling(), selected.shape
+    if not compiled:
+        trainer, sampler, selected = (x.reshape(1, -1) for x in (trainer, sampler, selected))
+    # Where calls cost more than memory traffic, all terms are stacked and summed by one call.
+    at_once = not compiled and (not selected.is_cpu or selected.numel() <= _SMALL_BLOCK)
+    terms = []
 
+    def add(*values: Tensor) -> None:
+        terms.extend(values if at_once else [value.sum(-1) for value in values])
 
-def _token_sums(trainer: Tensor, sampler: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, _Tokens]:
-    """The elementwise maths, eager or compiled: sums and the largest gap per tile, and tokens."""
-    selected = mask.to(trainer.dtype)
     trainer, sampler, valid = keep_valid(trainer, sampler, selected)
     gap = trainer - sampler
     size = gap.abs()
-    terms = gap_terms(gap)
-    ratio = terms.ratio * valid
-    p, q = trainer.exp().mul_(valid), sampler.exp().mul_(valid)
-    uncertain, unlikely, uncommon, rare = (below(sampler, math.log(edge)) for edge in BAND_EDGES)
-    kl_rare, kl_unlikely = terms.gen_kl * rare, terms.gen_kl * unlikely
+    add(selected, sampler, size)
+    largest, gap_sum = size.amax(-1), gap.sum(-1, dtype=torch.float64)  # this sum cancels
 
-    sums = [
-        selected.sum(-1),
-        terms.js.sum(-1),
-        terms.weighted_js.sum(-1),
-        terms.policy_kl.sum(-1),
-        kl_rare.sum(-1),
-        (kl_unlikely - kl_rare).sum(-1),
-        (terms.gen_kl - kl_unlikely).sum(-1),
-        ratio.sum(-1),
-        (ratio * ratio).sum(-1),
-        (terms.ratio_minus_one * terms.ratio_minus_one).sum(-1),
-        size.sum(-1),
-        (p - q).abs_().sum(-1),
-        sampler.sum(-1),
-        (sampler * sampler).sum(-1),
-        (gap * gap).sum(-1),
-        (gap * sampler).sum(-1),
-    ]
-    mult_error = torch.maximum(terms.ratio, terms.inverse_ratio).mul_(valid)
-    band = uncertain.add_(unlikely).add_(uncommon).add_(rare)
-    row = below(gap, 0).add_(band, alpha=2).int()
-    cell = gap_level(size, torch.minimum(p, q)).add_(row, alpha=LEVELS)
-    tokens = _Tokens(valid, gap, p, q, mult_error, js_bin(terms.js).long(), cell.long())
-    return torch.stack(sums), size.amax(-1), tokens
+    r, inverse, r_minus_one, gen_kl, policy_kl, js, weighted_js = gap_terms(gap)
+    add(js, weighted_js, policy_kl, r_minus_one.mul_(r_minus_one))
+    bins = js_bin(js)
+    mult_error = torch.maximum(r, inverse).mul_(valid)
+    add(r.mul_(valid), r * r)
+
+    rare, unlikely = below(sampler, math.log(0.01)), below(sampler, math.log(0.5))
+    kl_rare, kl_unlikely = gen_kl * rare, gen_kl * unlikely
+    add(rare, unlikely, kl_rare, kl_unlikely - kl_rare, gen_kl.sub_(kl_unlikely))
+
+    # The probabilities are centred, so that their spread survives when all are near 1.
+    p, q = trainer.exp_().mul_(valid), sampler.exp().mul_(valid)
+    add((p - q).abs_())
+    count = valid.sum(-1, keepdim=True)
+    divisor = count.clamp(min=1)
+    p_mean, q_mean = p.sum(-1, keepdim=True) / divisor, q.sum(-1, keepdim=True) / divisor
+    p.addcmul_(valid, p_mean, value=-1)
+    q.addcmul_(valid, q_mean, value=-1)
+    add(p * p, q * q, p * q)
+
+    sums = torch.stack(terms).sum(-1) if at_once else torch.stack(terms)
+    means = torch.stack([count, p_mean, q_mean])[..., 0]
+    per_tile = torch.stack([mult_error.view(tiled).sum(1), valid.view(tiled).sum(1)])
+    return sums, gap_sum, means, largest, bins, per_tile, mult_error, valid
 
 
-_tiled_token_sums = Tiled(_token_sums)
-
-
-def _moment_sums(tokens: _Tokens) -> list[Tensor]:
-    """Sums that are subtracted from each other later, and so need float64."""
-    p, q = tokens.p.flatten().double(), tokens.q.flatten().double()
-    return [tokens.gap.sum(dtype=torch.float64), p.sum(), q.sum(), p.dot(p), q.dot(q), p.dot(q)]
-
-
-def _neighbour_sums(tokens: _Tokens, segments: Tensor | None) -> list[Tensor]:
-    """How well the probabilities would agree if one side were moved by a token."""
-    pairs = tokens.valid[:, 1:] * tokens.valid[:, :-1]
-    if segments is not None:
-        pairs *= segments[:, 1:] == segments[:, :-1]
-    late = (tokens.p[:, 1:] - tokens.q[:, :-1]).abs_().mul_(pairs)
-    early = (tokens.p[:, :-1] - tokens.q[:, 1:]).abs_().mul_(pairs)
-    return [pairs.sum(), late.sum(), early.sum()]
+_compiled_block = Compiled(_block)
 
 
 def mismatch_sums(
+    tiles: Tiles,
     trainer: Tensor,
     sampler: Tensor,
-    mask: Tensor,
     *,
-    num_samples: int,
     segments: Tensor | None,
-    padded: Tensor | None,
+    num_samples: int,
     compile: bool,
 ) -> dict[str, Tensor]:
-    """Reduce `[rows, length]` log-probs to `SUMS`, the histograms and the extremes.
+    """Reduce tiled log-probs, in the working dtype, to `SUMS`, the histogram and the extremes.
 
-    Args:
-        segments: For a packed row, the sample of each token. Otherwise each row is a sample.
-        padded: Per sample, whether its prompt was padded, if that is known.
+    `segments` holds each token's sample if the row is packed. Otherwise each row is a sample.
     """
-    device, dtype = mask.device, working_dtype(trainer, sampler)
-    sizes = [JS_BINS, 2 * _CELLS, num_samples, num_samples]
-    zeros = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
-    js_histogram, tables, sample_errors, sample_tokens = zeros.split(sizes)
-    table_start = None if padded is None else padded.long() * _CELLS
-    compile = compile and _tiled_token_sums.can_compile
-    sums, largest = [], []
+    device = trainer.device
+    run = _compiled_block if compile else _block
+    # Summed errors and valid tokens, per tile or per packed sample.
+    size = len(trainer) if segments is None else num_samples
+    errors = torch.zeros(2, size, dtype=torch.float64, device=device)
+    results, bin_counts = [], []
 
-    for at in blocks(mask.shape, block_size(device, compiled=compile)):
-        selected = mask[at].view(torch.uint8)  # bytes convert to floats faster than bools do
-        tile_sums, tile_largest, flat = _tiled_token_sums(
-            trainer[at].to(dtype), sampler[at].to(dtype), selected, compile=compile
-        )
-        tokens = _Tokens(*(_unflatten(values, selected.shape) for values in flat))
-        samples = None if segments is None else segments[at]
-        others = torch.stack(_moment_sums(tokens)), torch.stack(_neighbour_sums(tokens, samples))
-        sums.append(torch.cat([tile_sums.sum(-1, dtype=torch.float64), *others]))
-        largest.append(tile_largest)
-
-        counts = tokens.valid.flatten().double()
-        if samples is None:
-            sample_errors[at[0]].add_(tokens.mult_error.sum(1))
-            sample_tokens[at[0]].add_(tokens.valid.sum(1))
+    for chosen in tiles.blocks(block_size(device)):
+        selected = take(tiles.mask, chosen).to(trainer.dtype)  # compiled code reads bytes slowly
+        block = run(take(trainer, chosen), take(sampler, chosen), selected)
+        *sums, bins, per_tile, error, valid = block
+        results.append(sums)
+        bin_counts.append(count_js_bins(bins))
+        if segments is None:
+            errors[:, chosen] = per_tile.double()
         else:
-            sample_errors.scatter_add_(0, samples[0], tokens.mult_error[0].double())
-            sample_tokens.scatter_add_(0, samples[0], counts)
-        if table_start is not None:
-            tokens.cell.add_(table_start[at[0], None] if samples is None else table_start[samples])
-        js_histogram.scatter_add_(0, tokens.js_bin.flatten(), counts)
-        tables.scatter_add_(0, tokens.cell.flatten(), counts)
+            per_token = torch.stack([error, valid]).view(2, -1).double()
+            errors.scatter_add_(1, take(segments, chosen).view(1, -1).expand(2, -1), per_token)
 
-    if not sums:
-        return {}
-    tables = tables.view(2, *GAP_TABLE)
-    found = dict(zip(SUMS, torch.stack(sums).sum(0).unbind(), strict=True)) | {
-        "tokens": sample_tokens.sum(),
-        "mult_error": sample_errors.sum(),
-        "worst_sample": (sample_errors / sample_tokens.clamp(min=1)).amax(),
-        "largest_gap": torch.cat(largest).amax(),
-        "js_histogram": js_histogram,
-        "gap_table": tables.sum(0),
+    terms, gaps, means, largest = (torch.cat(part, dim=-1) for part in zip(*results, strict=True))
+    sums = terms.sum(1, dtype=torch.float64)
+    counts, centres = means.double().split_with_sizes([1, 2])
+    weighted = counts * centres
+    p, q = weighted.sum(1).unbind()
+    products = torch.cat([weighted * centres, weighted[:1] * centres[1:]])
+    sums[-3:].add_(products.sum(1))  # undoes the centring
+    if segments is None:
+        errors = errors.view(2, num_samples, -1).sum(2)
+    mult_error, tokens = errors.sum(1).unbind()
+    return dict(zip(_TERMS, sums.unbind(), strict=True)) | {
+        "gap": gaps.sum(),
+        "tokens": tokens,
+        "p": p,
+        "q": q,
+        "mult_error": mult_error,
+        "worst_sample": (errors[0] / errors[1].clamp(min=1)).amax(),
+        "largest_gap": largest.amax(),
+        "js_histogram": js_histogram(functools.reduce(torch.add, bin_counts), tokens),
     }
-    if padded is not None:
-        found["gaps_by_padding"] = tables.sum(2)
-    return found
-
-
-def _unflatten(values: Tensor, shape: torch.Size) -> Tensor:
-    if values.numel() > shape.numel():
-        values = values.view(-1)[: shape.numel()]
-    return values.view(shape)

@@ -28,18 +28,23 @@ def below(x: Tensor, limit: float) -> Tensor:
     return torch.lt(x.detach(), limit, out=torch.empty_like(x))
 
 
-def at_most(x: Tensor, limit: float) -> Tensor:
-    """`x <= limit` as 0 or 1 in `x`'s dtype."""
+def select(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+    """`where` for a condition of 0 or 1 and finite values. Eagerly, lerp is the faster spelling."""
     if torch.compiler.is_compiling():
-        return (x <= limit).to(x.dtype)
-    return torch.le(x.detach(), limit, out=torch.empty_like(x))
+        return torch.where(condition > 0, if_true, if_false)
+    return torch.lerp(if_false, if_true, condition)
 
 
-def block_size(device: torch.device, *, compiled: bool = False) -> int:
+def zero_unless(condition: Tensor, values: Tensor) -> Tensor:
+    """Zero the values, finite or not, where a condition of 0 or 1 is 0."""
+    if torch.compiler.is_compiling():
+        return torch.where(condition > 0, values, 0)
+    return values.nan_to_num(0, 0, 0).mul_(condition)
+
+
+def block_size(device: torch.device) -> int:
     """Tokens per block. A CPU wants them in its cache; a GPU wants few kernel launches."""
-    if device.type != "cpu":
-        return 1 << 20
-    return 1 << 17 if compiled else 1 << 15
+    return 1 << 17 if device.type == "cpu" else 1 << 20
 
 
 def blocks(shape: Sequence[int], tokens: int) -> Iterator[tuple[slice, slice]]:
@@ -58,21 +63,28 @@ def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
 
 def masked_max(values: Tensor, mask: Tensor) -> Tensor:
     """The largest selected value, or -inf if there is none."""
-    if not values.is_floating_point():
-        values = values.double()
-    if not values.numel():
-        return values.new_full((), -math.inf)
-    return values.where(mask, -math.inf).amax()
+    return _filled(values, mask, -math.inf).amax()
 
 
 def masked_min(values: Tensor, mask: Tensor) -> Tensor:
-    return -masked_max(-values, mask)
+    """The smallest selected value, or inf if there is none."""
+    return _filled(values, mask, math.inf).amin()
+
+
+def _filled(values: Tensor, mask: Tensor, fill: float) -> Tensor:
+    values = values.double()
+    return values.where(mask, fill) if values.numel() else values.new_full((1,), fill)
+
+
+def is_finite(values: Tensor) -> Tensor:
+    """`isfinite` in two operator calls, where it takes four."""
+    return values.abs() < math.inf
 
 
 def masked_spread(values: Tensor, mask: Tensor) -> Tensor:
     """Count, mean and summed squared deviation of the selected values, along the last axis."""
-    values = values.double().where(mask, 0)
+    values, outside = values.double(), ~mask
     count = mask.sum(-1, dtype=torch.float64)
-    mean = values.sum(-1) / count.clamp(min=1)
-    deviation = (values - mean[..., None]).square().where(mask, 0).sum(-1)
+    mean = values.masked_fill(outside, 0).sum(-1) / count.clamp(min=1)
+    deviation = (values - mean[..., None]).square_().masked_fill_(outside, 0).sum(-1)
     return torch.stack([count, mean, deviation])

@@ -167,10 +167,13 @@ class MergeableMetric(_sync.HoldsProcessGroup, Metric):
         merged = self._merge_ranks(torch.stack(list(states)).cpu())
         self._set_state(merged.to(self._state.device))
 
+    def _without_autograd(self) -> Any:
+        return torch.inference_mode()  # each operator call is cheaper than under no_grad
+
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(update)
         def counted(*args: Any, **kwargs: Any) -> None:
-            with torch.no_grad():
+            with self._without_autograd():
                 update(*args, **kwargs)
             # Counted afterwards, so that a call that raises changes nothing.
             self.__dict__.update(_update_count=self._update_count + 1, _computed=None)

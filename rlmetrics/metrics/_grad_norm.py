@@ -53,18 +53,23 @@ class GradNorm(ScalarMetric):
             return
         device = common_device(module.parameters())
         # A shard's square times the number of shards, averaged over the ranks, is the whole square.
-        square = torch.zeros((), dtype=torch.float64, device=device)
-        for shards, gradients in groups.items():
-            for part in _squared_norms(gradients):
-                square = square + shards * move(part, device).double()
+        parts = [
+            move(part, device) * shards
+            for shards, gradients in groups.items()
+            for part in _squared_norms(gradients)
+        ]
+        square = torch.stack(parts or [torch.zeros((), dtype=torch.float64, device=device)]).sum()
         if isinstance(loss_scale, Tensor):
             loss_scale = move(loss_scale, device).double().reshape(())
         if loss_scale is not None:
             square = square / loss_scale**2
-        finite = square.isfinite()
-        column = torch.stack([square.where(finite, 0), torch.ones_like(square), (~finite).double()])
-        slot = self._update_count % _SLOTS
-        self._add({"slots": nn.functional.pad(column[:, None], (slot, _SLOTS - 1 - slot))}, device)
+        slots = square.new_zeros(3, _SLOTS)
+        column = square.nan_to_num(0, 0), torch.ones_like(square), ~(square < math.inf)
+        slots[:, self._update_count % _SLOTS] = torch.stack(column)
+        self._add({"slots": slots}, device)
+
+    def _without_autograd(self) -> Any:
+        return torch.no_grad()  # views of a DTensor fail under inference_mode
 
     def _merge_ranks(self, states: Tensor) -> Tensor:
         squares, updates, invalid = states.view(-1, 3, _SLOTS).unbind(1)

@@ -14,9 +14,11 @@ from rlmetrics._inputs.convert import Data, to_rows, to_tensor
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._inputs.tokens import read_tokens
 from rlmetrics._state import Layout, Totals
-from rlmetrics.functional._histograms import BANDS, GAP_TABLE, JS_BINS, LEVELS, js_of_worst
+from rlmetrics.functional._evidence import EVIDENCE, GAP_TABLE, evidence_sums
+from rlmetrics.functional._histograms import JS_BINS, js_of_worst
 from rlmetrics.functional._mismatch import SUMS, mismatch_sums
-from rlmetrics.functional._tensors import masked_max, masked_sum
+from rlmetrics.functional._tensors import masked_max, masked_sum, working_dtype
+from rlmetrics.functional._tiles import Tiles
 from rlmetrics.metrics._base import MergeableMetric
 from rlmetrics.metrics._js_divergence import js_values
 from rlmetrics.metrics._mismatch_plot import plot_mismatch
@@ -37,11 +39,11 @@ class LogprobMismatch(MergeableMetric):
     """
 
     _layout = Layout(
-        sums=(*SUMS, "tokens", "mult_error", "lag", "lag_samples"),
+        sums=(*SUMS, *EVIDENCE, "lag", "lag_samples"),
         arrays={
             "js_histogram": (JS_BINS,),
             "gap_table": GAP_TABLE,
-            "gaps_by_padding": (2, BANDS, LEVELS),
+            "gaps_by_padding": (2, *GAP_TABLE),
         },
         maxima=("largest_gap", "worst_sample", "largest_lag"),
         checked=(
@@ -78,15 +80,23 @@ class LogprobMismatch(MergeableMetric):
         logprobs = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
         values, selected, samples = read_tokens(logprobs, mask, sample_mask, cu_seqlens)
         found = {} if policy_lag is None else _lag_sums(policy_lag, samples)
-        found |= mismatch_sums(
-            values["trainer_logprobs"],
-            values["sampler_logprobs"],
-            selected,
-            num_samples=samples.count,
-            segments=samples.segments,
-            padded=None if prompt_mask is None else _is_padded(prompt_mask, samples),
-            compile=self._compile,
-        )
+        padded = None if prompt_mask is None else _is_padded(prompt_mask, samples)
+        if selected.numel():
+            tiles, dtype = (
+                Tiles(selected, fixed_width=self._compile),
+                working_dtype(*values.values()),
+            )
+            trainer, sampler = (tiles.cut(side).to(dtype) for side in values.values())
+            segments = None if samples.segments is None else tiles.cut(samples.segments)
+            found |= mismatch_sums(
+                tiles,
+                trainer,
+                sampler,
+                segments=segments,
+                num_samples=samples.count,
+                compile=self._compile,
+            )
+            found |= evidence_sums(tiles, trainer, sampler, segments=segments, padded=padded)
         self._add(found, samples.device, samples.faults)
 
     def diagnose(self, kl_bands: Sequence[float] = DEFAULT_KL_BANDS) -> Diagnosis:
@@ -111,7 +121,7 @@ class LogprobMismatch(MergeableMetric):
 
     def _values(self, totals: Totals) -> Values:
         tokens = totals["tokens"]
-        certain, likely, *mid, rare = totals["gap_table"].sum((1, 2)).tolist()
+        rare, unlikely = totals["rare"], totals["unlikely"]
         tail, bulk = self._tail_and_bulk(totals) if tokens else (None, None)
         gen_kl = totals["kl_rare"] + totals["kl_mid"] + totals["kl_likely"]
         ess = ratio(totals["ratio"] ** 2, tokens * totals["ratio_squared"])
@@ -135,8 +145,8 @@ class LogprobMismatch(MergeableMetric):
             "js_tail_mean": tail,
             "js_bulk_mean": bulk,
             "gen_kl_by_prob/rare": ratio(totals["kl_rare"], rare),
-            "gen_kl_by_prob/mid": ratio(totals["kl_mid"], sum(mid)),
-            "gen_kl_by_prob/likely": ratio(totals["kl_likely"], certain + likely),
+            "gen_kl_by_prob/mid": ratio(totals["kl_mid"], unlikely - rare),
+            "gen_kl_by_prob/likely": ratio(totals["kl_likely"], tokens - unlikely),
             "policy_lag_mean": ratio(totals["lag"], totals["lag_samples"]),
             "policy_lag_max": extreme(totals["largest_lag"]),
         }
@@ -162,7 +172,7 @@ def _pearson(totals: Totals) -> float | None:
 def _lag_sums(policy_lag: Any, samples: Samples) -> dict[str, Tensor]:
     lag = to_tensor("policy_lag", policy_lag)
     lag = samples.vector("policy_lag", lag.expand(samples.count) if lag.ndim == 0 else lag)
-    samples.require("policy_lag", (lag >= 0) & lag.isfinite())
+    samples.require("policy_lag", (lag >= 0) & (lag < math.inf))
     return {
         "lag": masked_sum(lag, samples.keep),
         "lag_samples": samples.keep.sum(),

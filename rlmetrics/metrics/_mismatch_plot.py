@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from rlmetrics._state import Totals
-from rlmetrics.functional._histograms import JS_CENTRES
+from rlmetrics.functional._histograms import JS_EDGES
 from rlmetrics.metrics._values import Values
 
 _BANDS = {"rare": "under 0.01", "mid": "0.01 to 0.5", "likely": "0.5 and above"}
-_BINS_PER_BAR = 6
+_BINS_PER_BAR = 10
 
 
 def plot_mismatch(totals: Totals, values: Values, axes: Any) -> tuple[Any, Any]:
@@ -30,13 +30,10 @@ def plot_mismatch(totals: Totals, values: Values, axes: Any) -> tuple[Any, Any]:
 
 def _draw_gaps(ax: Any, totals: Totals) -> None:
     histogram = totals["js_histogram"]
-    js = JS_CENTRES[1:]
-    gaps = 2 * (js + np.log1p(np.sqrt(-np.expm1(-2 * js))))  # the inverse of log cosh(d/2)
-    if (used := np.flatnonzero(histogram[1:])).size:
-        # One bar spans several bins. Its edges lie between their centres, so no bin is split.
-        borders = np.concatenate([[gaps[0] / 1.1], (gaps[1:] + gaps[:-1]) / 2, [gaps[-1] * 1.1]])
-        edges = np.append(borders[used[0] : used[-1] + 1 : _BINS_PER_BAR], borders[used[-1] + 1])
-        ax.hist(gaps, bins=edges, weights=histogram[1:], log=True)
+    gaps = 2 * (JS_EDGES + np.log1p(np.sqrt(-np.expm1(-2 * JS_EDGES))))  # inverts log cosh(d/2)
+    if (used := np.flatnonzero(histogram[1:]) + 1).size:
+        edges = np.append(gaps[used[0] : used[-1] + 1 : _BINS_PER_BAR], gaps[used[-1] + 1])
+        ax.hist((gaps[1:-1] + gaps[2:]) / 2, bins=edges, weights=histogram[1:], log=True)
         ax.set_xscale("log")
     ax.set_title(f"{totals['tokens']:,.0f} tokens, {histogram[0]:,.0f} of them with no gap")
     ax.set(xlabel="|trainer log-prob - sampler log-prob|", ylabel="tokens")

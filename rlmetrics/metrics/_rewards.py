@@ -11,7 +11,7 @@ from rlmetrics import _checks
 from rlmetrics._inputs.convert import Data, common_device, to_tensor
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._state import Layout, Totals
-from rlmetrics.functional._tensors import masked_max, masked_min, masked_spread
+from rlmetrics.functional._tensors import is_finite, masked_max, masked_min, masked_spread
 from rlmetrics.metrics._base import MergeableMetric
 from rlmetrics.metrics._values import Values, extreme, mean_and_std, ratio
 
@@ -39,8 +39,8 @@ class RewardStats(MergeableMetric):
         self.pass_k = tuple(ks)
         self.pass_threshold = _checks.number("pass_threshold", pass_threshold)
         self._layout = Layout(
-            sums=("invalid", "groups", "flat_groups", "group_std"),
-            arrays={"passes": (len(ks),), "large_enough_groups": (len(ks),)},
+            sums=("samples", "flat_groups", "group_std"),
+            arrays=dict.fromkeys(("passes", "groups"), (max(ks, default=1),)),  # by k - 1
             maxima=("largest",),
             minima=("smallest",),
             spreads=("reward",),
@@ -66,50 +66,49 @@ class RewardStats(MergeableMetric):
         device = common_device([rewards, sample_mask])
         samples = Samples("rewards", rewards.shape, device, sample_mask)
         rewards = samples.vector("rewards", rewards)
-        if not rewards.is_floating_point():
-            rewards = rewards.double()
+        # Compared in the rewards' own precision, where 0.1 is not above a threshold of 0.1.
+        passed = (
+            rewards if rewards.is_floating_point() else rewards.double()
+        ) > self.pass_threshold
+        rewards = rewards.double()
 
-        valid = samples.keep & rewards.isfinite()
+        valid = samples.keep & is_finite(rewards)
         found = {
-            "invalid": (samples.keep & ~valid).sum(),
+            "samples": samples.keep.sum(),
             "reward": masked_spread(rewards, valid),
             "largest": masked_max(rewards, valid),
             "smallest": masked_min(rewards, valid),
         }
         if group_size is not None:
-            found |= self._groups(rewards.reshape(-1, group_size), valid.view(-1, group_size))
+            found |= self._groups(*(x.reshape(-1, group_size) for x in (rewards, valid, passed)))
         self._add(found, device, samples.faults)
 
-    def _groups(self, rewards: Tensor, valid: Tensor) -> dict[str, Tensor]:
-        size, _, deviation = masked_spread(rewards, valid)
+    def _groups(self, rewards: Tensor, valid: Tensor, passed: Tensor) -> dict[str, Tensor]:
+        size, _, deviation = masked_spread(rewards, valid).unbind()
         # Equal extremes, not a zero deviation: the mean of equal rewards may be rounded.
         flat = rewards.where(valid, -math.inf).amax(1) == rewards.where(valid, math.inf).amin(1)
-        found = {
-            "groups": (size > 0).sum(),
+        # Column k - 1 is the chance that k draws without replacement hold a pass.
+        left = size[:, None] - torch.arange(max(self.pass_k, default=1), device=rewards.device)
+        failing = left - (valid & passed).sum(1, keepdim=True)
+        chance = 1 - (failing.clamp_(min=0) / left.clamp(min=1)).cumprod(1)
+        large_enough = left > 0
+        return {
             "flat_groups": flat.sum(),
-            "group_std": (deviation / size.clamp(min=1)).sqrt().masked_fill(flat, 0).sum(),
+            "group_std": (deviation / size).sqrt_().masked_fill_(flat, 0).nansum(),
+            "passes": chance.mul_(large_enough).sum(0),
+            "groups": large_enough.sum(0),
         }
-        if ks := [k for k in self.pass_k if k <= rewards.shape[1]]:
-            # Column k - 1 is the chance that k draws without replacement hold a pass.
-            passes = (valid & (rewards > self.pass_threshold)).sum(1, keepdim=True)
-            left = size[:, None] - torch.arange(ks[-1], device=rewards.device)
-            chance = 1 - ((left - passes).clamp(min=0) / left.clamp(min=1)).cumprod(1)
-            sums = torch.stack([chance * (left > 0), (left > 0).double()]).sum(1)
-            chosen = torch.stack([sums[:, k - 1] for k in ks], dim=1)
-            padded = torch.nn.functional.pad(chosen, (0, len(self.pass_k) - len(ks)))
-            found["passes"], found["large_enough_groups"] = padded
-        return found
 
     def _values(self, totals: Totals) -> Values:
         mean, std = mean_and_std(totals["reward"])
-        passes, groups = totals["passes"].tolist(), totals["large_enough_groups"].tolist()
+        passes, groups = totals["passes"].tolist(), totals["groups"].tolist()
         return {
             "reward": mean,
             "reward_std": std,
             "reward_min": extreme(totals["smallest"]),
             "reward_max": extreme(totals["largest"]),
-            "invalid_rewards": int(totals["invalid"]),
-            "zero_variance_group_fraction": ratio(totals["flat_groups"], totals["groups"]),
-            "group_reward_std": ratio(totals["group_std"], totals["groups"]),
-            **{f"pass_at_{k}": ratio(passes[i], groups[i]) for i, k in enumerate(self.pass_k)},
+            "invalid_rewards": int(totals["samples"] - totals["reward"][0]),
+            "zero_variance_group_fraction": ratio(totals["flat_groups"], groups[0]),
+            "group_reward_std": ratio(totals["group_std"], groups[0]),
+            **{f"pass_at_{k}": ratio(passes[k - 1], groups[k - 1]) for k in self.pass_k},
         }

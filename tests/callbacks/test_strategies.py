@@ -64,7 +64,7 @@ def train(rank, size, tensor_size, sharded, accelerator="cpu"):
     return trainer.logger.rows, last, module.losses, [w.detach().cpu() for w in weights]
 
 
-def assert_trains_like_one_process(results):
+def assert_trains_like_one_process(results, rel=1e-6):
     expected_rows, _, expected_losses, expected_weights = train(0, 1, 1, False)
     rows, last, _, weights = results[0]
     assert all(result[1] == last for result in results)
@@ -75,7 +75,7 @@ def assert_trains_like_one_process(results):
     assert expected_losses[-1] < expected_losses[0] / 5
     for row, expected in zip(rows, expected_rows, strict=True):
         assert_close(*(torch.tensor(r.pop("train/grad_norm")) for r in (row, expected)))
-        assert_same(without_times(row), without_times(expected))
+        assert_same(without_times(row), without_times(expected), rel)
         assert row["train/throughput_per_gpu"] == row["train/total_num_tokens"] / (len(results) + 2)
 
 

@@ -27,8 +27,8 @@ def test_one_compilation_serves_every_shape_and_gives_the_eager_values():
         assert_same({key: found[key] for key in expected}, expected, rel=1e-5)
 
     with pytest.warns(UserWarning, match="3 tokens"):
-        bad = torch.tensor([-1, torch.nan, -torch.inf, 2])
-        assert computed(LogprobMismatch(compile=True), bad, s[0, :4])["gen_kl_error"] == 0
+        bad = torch.tensor([[-1, torch.nan], [-torch.inf, 2]])
+        assert computed(LogprobMismatch(compile=True), bad, s[:, :2])["gen_kl_error"] == 0
     assert counters["stats"]["unique_graphs"] - before == 1
 
 
@@ -37,7 +37,7 @@ def test_without_a_compiler_it_warns_once_and_runs_eagerly(tmp_path):
 import torch, rlmetrics
 metric = rlmetrics.LogprobMismatch(compile=True)
 for _ in range(3):
-    metric.update(torch.tensor([-15.0]), torch.tensor([-5.0]))
+    metric.update(torch.full((4, 4), -15.0), torch.full((4, 4), -5.0))
 print(f"{metric.compute()['js_divergence_error']:.4f}")
 """
     env = {"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}

@@ -12,7 +12,7 @@ from tests.support.data import computed
 INF = math.inf
 
 
-@pytest.mark.parametrize("gap", [1e-3, 0.1, 5, 100])
+@pytest.mark.parametrize("gap", [1e-3, 0.1, 0.3, 5, 100])
 @pytest.mark.parametrize("spread", [0.1, 3, 10])
 @pytest.mark.parametrize("offset", [0, 40])
 def test_each_token_matches_mpmath(gap, spread, offset):
@@ -72,7 +72,7 @@ def test_no_temporary_grows_with_the_tokens():
             return result
 
     sizes = []
-    for rows in (2, 20):
+    for rows in (4, 20):
         logits = torch.randn(rows, 9, 20_000, dtype=torch.bfloat16)[:, :-1]
         with LargestNewTensor() as largest:
             LogitDivergence().update(logits, logits)
@@ -83,3 +83,14 @@ def test_no_temporary_grows_with_the_tokens():
 def test_different_vocabularies_are_refused():
     with pytest.raises(ValueError, match=r"\[2, 5\].*\[2, 6\]"):
         LogitDivergence().update(torch.zeros(2, 5), torch.zeros(2, 6))
+
+
+@pytest.mark.parametrize("gap", [1e-3, 0.99, -0.99, 1.01])
+def test_the_series_and_the_closed_form_agree_with_mpmath(gap):
+    sampler = torch.tensor([[0.0, -6.0]])
+    trainer = sampler + torch.tensor([0, gap])
+    expected = reference.logit_divergences(trainer, sampler)
+    # A row with a large gap sends the whole block down the closed form, the only path on a GPU.
+    for extra in (torch.zeros(0, 2), torch.tensor([[0.0, 9.0]])):
+        js, kl, _ = logit_divergence(torch.cat([trainer, extra]), torch.cat([sampler, -extra]))
+        assert (js[0].item(), kl[0].item()) == pytest.approx(expected, rel=1e-3, abs=0)

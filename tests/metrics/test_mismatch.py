@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from rlmetrics import JSDivergence, LogprobMismatch
+from rlmetrics.functional import _histograms
 from tests.support import reference
-from tests.support.data import arguments, assert_same, computed, rollout
+from tests.support.data import arguments, assert_same, computed, numbers, rollout, take
 
 LN = math.log
 JS, BOUNDED, KL = "js_divergence_error", "js_divergence_bounded", "gen_kl_error"
@@ -157,3 +158,19 @@ def test_bad_tail_ratios(tail_ratio):
 def test_an_unknown_estimator():
     with pytest.raises(ValueError, match=r"estimator.*'bounded'"):
         JSDivergence("exact")
+
+
+@pytest.mark.parametrize("length", [512, 1001])
+def test_skipping_empty_tiles_changes_nothing(length):
+    batch = rollout(rows=300, length=length)
+    batch["generation_mask"][:, 100:300] = False
+    by_rows = LogprobMismatch()
+    for rows in torch.arange(300).split(4):  # too few tiles for any to be skipped
+        by_rows.update(**arguments("logprobs", take(batch, rows)))
+    found = computed(LogprobMismatch(), **arguments("logprobs", batch))
+    assert_same(found, numbers(by_rows.compute()))
+
+
+def test_the_gpus_way_of_counting_bins_gives_the_same_counts():
+    bins = _histograms.js_bin(torch.cat([torch.zeros(3), (9 * torch.rand(999) - 1).exp()]))
+    assert _histograms._count_by_scatter(bins.long()).equal(_histograms.count_js_bins(bins))

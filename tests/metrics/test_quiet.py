@@ -70,3 +70,13 @@ def test_times_on_the_device():
         step_time.update(seconds)
         throughput.update(seconds.long(), 2.0)
     assert step_time._state.is_meta and throughput._state.is_meta
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_batch_of_several_blocks(packed):
+    metric = rlmetrics.LogprobMismatch()
+    values = torch.zeros((1, 3_000_000) if packed else (600, 5000), device="meta")
+    bounds = torch.zeros(601, dtype=torch.int64, device="meta") if packed else None
+    with NoBlockingCopies():
+        metric.update(values, values, values, cu_seqlens=bounds, prompt_mask=values.view(600, -1))
+    assert metric._state.is_meta

@@ -1,0 +1,64 @@
+"""Cuts `[rows, length]` tokens into equal tiles, the unit of work of the mismatch.
+
+A tile lies within one row, so sums per row follow from sums per tile. Its fixed width keeps
+float32 sums short and spares the compiler a changing shape. On a CPU, where looking at the mask
+costs no wait, tiles that hold only padding are skipped.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+WIDTH = 256
+Chosen = slice | Tensor
+
+
+class Tiles:
+    """Chooses tiles of a mask, and cuts tensors of the mask's shape to match."""
+
+    def __init__(self, mask: Tensor, *, fixed_width: bool) -> None:
+        length = mask.shape[1]
+        self.width = WIDTH if fixed_width else min(WIDTH, length)
+        self.per_row = -(-length // self.width)
+        self.mask = self.cut(mask.view(torch.uint8))  # bytes convert to floats faster than bools
+
+    @cached_property
+    def _is_used(self) -> Tensor:
+        return self.mask.amax(1)
+
+    def cut(self, values: Tensor) -> Tensor:
+        """Reshape to `[tiles, width]`, with zeros after each row's end."""
+        if padding := -values.shape[1] % self.width:
+            values = torch.nn.functional.pad(values, (0, padding))
+        return values.reshape(-1, self.width)
+
+    def blocks(self, tokens: int) -> Sequence[Chosen]:
+        """Group the tiles into blocks of at most `tokens`."""
+        step, count = tokens // self.width, len(self.mask)
+        if self.mask.is_cpu and count > 32:
+            used = self._is_used.nonzero()[:, 0]
+            if 0 < len(used) < 0.95 * count:
+                return used.split(step)
+        return [slice(start, start + step) for start in range(0, count, step)]
+
+    def sample(self, tokens: int, marked: Tensor | None) -> Chosen:
+        """Choose all tiles, or about `tokens` in scattered tiles that are not empty.
+
+        `marked` has a bool per tile. However rare either kind is, the sample holds both.
+        """
+        wanted = tokens // self.width
+        if len(self.mask) <= wanted:
+            return slice(None)
+        # Steps of the golden ratio scatter evenly, and leave the random state alone.
+        steps = torch.arange(len(self.mask), dtype=torch.float64, device=self.mask.device)
+        score = (steps * 0.6180339887498949).frac_().add_(self._is_used, alpha=4)
+        if marked is not None:
+            score.index_fill_(0, score.add(marked, alpha=-2).topk(wanted // 4).indices, 8)
+            score.add_(marked, alpha=2)
+        return score.topk(wanted).indices
+
+
+def take(tiles: Tensor, chosen: Chosen) -> Tensor:
+    return tiles[chosen] if isinstance(chosen, slice) else tiles.index_select(0, chosen)

@@ -1,0 +1,99 @@
+"""The manual's code runs, its key table matches the logs, and imports point one way."""
+
+import ast
+import re
+
+import pytest
+import torch
+
+import rlmetrics
+from tests.support.data import record, rollout
+from tests.support.ranks import ROOT, on_ranks
+from tests.support.tiny_model import save_tiny_model
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def run_blocks(blocks):
+    scope = {"__name__": "__main__"}
+    for block in blocks:
+        exec(block, scope)
+    return scope
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
+)
+def test_the_code_on_each_page_runs(page, tmp_path):
+    blocks = code_of(page)
+    for package in ("trl", "accelerate"):
+        if any(f"from {package} " in block for block in blocks):
+            pytest.importorskip(package)
+    if any("HuggingFaceTB" in block for block in blocks):
+        model = save_tiny_model(tmp_path / "model")
+        blocks = [block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model) for block in blocks]
+    assert "rlmetrics" in "".join(blocks)
+    run_blocks(blocks)
+
+
+def _run_recipe(rank, size, marker):
+    import os
+
+    os.environ |= {"ACCELERATE_USE_CPU": "true", "LT_ACCELERATOR": "cpu", "LT_DEVICES": str(size)}
+    first, *others = code_of(ROOT / "docs" / "loops.md")
+    return run_blocks([first, *(block for block in others if marker in block)])["logs"]
+
+
+@pytest.mark.parametrize("package", ["lightning", "accelerate"])
+def test_the_recipes_on_two_ranks(package):
+    pytest.importorskip(package)
+    first, second = on_ranks(2, _run_recipe, f"from {package} import")
+    assert first == second
+    assert first["train/num_samples"] == 16 and first["train/grad_norm"] > 0
+
+
+def _log_everything(rank, size):
+    tracker, batch = rlmetrics.RLTracker(prefix="", flops_per_token=1, peak_flops=1), rollout()
+    for name in ("trainer_logits", "entropy"):
+        batch[name][0, 0] = torch.nan
+    layer = torch.nn.Linear(1, 1)
+    layer.weight.sum().backward()
+    record(tracker, batch)
+    tracker.record_gradients(layer)
+    for phase in ("generation", "training"):
+        with tracker.phase(phase), tracker.paused():
+            pass
+    return list(tracker.step()), tracker._keys
+
+
+def test_the_key_reference_lists_exactly_the_logged_keys():
+    def general(keys):
+        keys = {re.sub(r"pass_at_\d+", "pass_at_<k>", key) for key in keys}
+        return {re.sub(r"^time/(?!other|paused).*", "time/<phase>", key) for key in keys}
+
+    rows = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs" / "metrics.md").read_text(), re.MULTILINE)
+    logged, declared = on_ranks(2, _log_everything)[0]
+    assert sorted(rows) == sorted(general(declared))
+    assert general(logged) | {"peak_memory_gib"} == set(rows)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+LAYERS = ["functional", "_inputs", "_diagnosis", "metrics", "_tracking", "callbacks"]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    above = {f"rlmetrics.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :]}
+    for path in (ROOT / "rlmetrics" / layer).glob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        assert not {".".join(name.split(".")[:2]) for name in imported} & above, path

@@ -1,0 +1,110 @@
+import csv
+import statistics
+
+import pytest
+
+from tests.support.ranks import ROOT, free_port, run_python, started
+from tests.support.tiny_model import save_tiny_model
+
+EXAMPLES = ROOT / "examples"
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def read_rows(folder):
+    with open(folder / "metrics.csv") as file:
+        rows = list(csv.DictReader(file))
+    return [{k.removeprefix("train/"): float(v) for k, v in row.items() if v} for row in rows]
+
+
+def assert_consistent(rows, steps, devices):
+    assert [row["step"] for row in rows] == list(range(steps))
+    for row in rows:
+        total = row["total_num_tokens"]
+        assert row["num_samples"] == 128 * devices
+        lengths = row["mean_prompt_length"] + row["mean_total_tokens_per_sample"]
+        assert total == pytest.approx(row["num_samples"] * lengths, rel=1e-12)
+        assert row["throughput_per_gpu"] == pytest.approx(
+            total / row["step_time"] / devices, rel=1e-12
+        )
+        assert 0 < row["js_divergence_error"] < 1e-3
+        assert {
+            "grad_norm",
+            "clip_fraction",
+            "entropy",
+            "pass_at_8",
+            "time/generation",
+        } <= row.keys()
+
+
+def test_the_demo_learns_without_a_false_alarm(tmp_path):
+    output = run_python(
+        EXAMPLES / "grpo_lightning.py", "--steps", 130, "--log-dir", tmp_path, **ON_CPU
+    )
+    rows = read_rows(tmp_path)
+    assert_consistent(rows, 130, 1)
+    assert rows[0]["reward"] < 0.3 and statistics.mean(row["reward"] for row in rows[-10:]) > 0.8
+    assert "rlmetrics: 130 steps" in output and "disagree" not in output
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_demo_on_two_ranks(tmp_path):
+    run_python(
+        EXAMPLES / "grpo_lightning.py",
+        "--steps",
+        6,
+        "--devices",
+        2,
+        "--log-dir",
+        tmp_path,
+        **ON_CPU,
+    )
+    assert_consistent(read_rows(tmp_path), 6, 2)
+
+
+def test_the_plain_loop_on_two_torchrun_nodes(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--node-rank"]
+    script = [EXAMPLES / "grpo_torchrun.py", "--steps", 6, "--log-dir", tmp_path]
+    with started(*torchrun, 1, *script, **ON_CPU) as second:
+        run_python(*torchrun, 0, *script, **ON_CPU)
+        assert second.wait(60) == 0
+    assert_consistent(read_rows(tmp_path), 6, 2)
+
+
+def test_standalone():
+    output = run_python(EXAMPLES / "standalone.py")
+    assert "noise (ok)" in output and "temperature (error)" in output
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    """Runs an example's main() on a tiny model, in this process."""
+    pytest.importorskip("trl")
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, *flags):
+        model = save_tiny_model(tmp_path / "model")
+        monkeypatch.setattr("sys.argv", [name, "--model", model, "--steps", "1", *flags])
+        __import__(name).main()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("temperature",) * 2, ("top-p", "sampling_filter"), ("shift", "shifted"), ("padding",) * 2],
+)
+def test_each_fault_of_the_hugging_face_example_is_named(example, monkeypatch, fault, cause):
+    monkeypatch.setattr("grpo_hf.GROUP_SIZE", 32)  # the tiny model's answers are short
+    with pytest.warns(UserWarning, match=f"Cause: {cause}"):
+        example("grpo_hf", "--fault", fault)
+
+
+def test_the_hugging_face_example_without_a_fault(example, capsys):
+    example("grpo_hf")
+    assert "exact (ok)" in capsys.readouterr().out
+
+
+def test_the_trl_example(example, capsys):
+    example("grpo_trl")
+    assert "rlmetrics/train/throughput_per_gpu" in capsys.readouterr().out

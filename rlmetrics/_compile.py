@@ -34,8 +34,8 @@ class Compiled:
     def _run(self, *tiles: Tensor) -> tuple[Tensor, ...]:
         if self._compiled is None:
             self._compiled = torch.compile(self._function, dynamic=False, fullgraph=True)
-        # A view would be guarded on the shape of its base, and so compiled again for another.
-        inputs = [tensor.contiguous().detach() for tensor in tiles]
+        # A view or a tensor made outside inference_mode would each be compiled for separately.
+        inputs = [(x if x.is_inference() else x.clone()).contiguous().detach() for x in tiles]
         for tensor in inputs:
             torch._dynamo.mark_dynamic(tensor, 0)
         with torch.autocast(inputs[0].device.type, enabled=False):

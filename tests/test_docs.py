@@ -1,6 +1,7 @@
 """The manual's code runs, its key table matches the logs, and imports point one way."""
 
 import ast
+import os
 import re
 
 import pytest
@@ -41,8 +42,6 @@ def test_the_code_on_each_page_runs(page, tmp_path):
 
 
 def _run_recipe(rank, size, marker):
-    import os
-
     os.environ |= {"ACCELERATE_USE_CPU": "true", "LT_ACCELERATOR": "cpu", "LT_DEVICES": str(size)}
     first, *others = code_of(ROOT / "docs" / "loops.md")
     return run_blocks([first, *(block for block in others if marker in block)])["logs"]

@@ -78,7 +78,9 @@ def outliers(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     if not 0 < far < totals["tokens"] / 10:
         return None
     share = js_of_worst(totals["js_histogram"], far, totals["js"])[0] / totals["js"]
-    if share < 0.5:
+    # In near-certain text, one token in the tail of ordinary noise can hold half the divergence.
+    is_weak = far == 1 and share < 0.9 and keys["logprob_abs_diff_max"] < 3
+    if share < 0.5 or is_weak:
         return None
     return Finding(
         "outliers",

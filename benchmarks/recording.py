@@ -114,6 +114,10 @@ def operators() -> None:
     """Meta tensors take the accelerator's path, so this counts the kernels a GPU would launch."""
     for rows, length in ((64, 4096), (512, 8192)):
         metric, inputs = rlmetrics.LogprobMismatch(), rollout(rows, length, "meta")
-        with _Operators() as calls:
+        with _Operators() as calls:  # type: ignore[no-untyped-call]
             metric.update(**inputs)
         show(f"operator calls on a GPU's path, eager, `[{rows}, {length}]`", str(calls.count))
+    logits = torch.empty(512, VOCABULARY, device="meta")
+    with _Operators() as calls:  # type: ignore[no-untyped-call]
+        rlmetrics.LogitDivergence().update(logits, logits)
+    show(f"the same for `LogitDivergence`, 512 x {VOCABULARY:,}", str(calls.count))

@@ -9,6 +9,7 @@ from typing import Any
 import lightning as L
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, MetricCollection
 
@@ -81,7 +82,7 @@ def _rank(rank: int, folder: str, device: str) -> None:
 
 def two_ranks(device: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(_rank, (folder, device), nprocs=2)
+        start_processes(_rank, (folder, device), nprocs=2)
 
 
 def many_ranks(ranks: int = 4096) -> None:

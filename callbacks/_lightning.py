@@ -76,11 +76,12 @@ class RLMetricsCallback(_Callback):
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._every_n_steps = _checks.count("every_n_steps", every_n_steps)
-        self._reader = OutputReader(input_names, group_size)
+        self._reader = OutputReader(input_names)
         self._grad_norm = _checks.flag("grad_norm", grad_norm)
         self._summary = _checks.flag("summary", summary)
         self._finds_replicas = is_replica is None
         self._tracker = LoopTracker(
+            group_size,
             on_mismatch,
             prefix=prefix,
             rename=rename,

@@ -1,26 +1,38 @@
 """One tracker for all of Lightning's loops, recording into whichever is running."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlmetrics import _checks
+from rlmetrics._inputs.convert import Data
 from rlmetrics._tracking.recorder import Recorder, end_step
 from rlmetrics._tracking.stopwatch import PAUSED
-from rlmetrics.callbacks._managed import ManagedTracker
+from rlmetrics.callbacks._managed import ManagedTracker, OnMismatch
 from rlmetrics.metrics._values import warn_of_invalid
 
 
 class LoopTracker(ManagedTracker):
     """Gives each validation or test dataloader a recorder of its own, and pauses training's."""
 
-    _evaluation: Sequence[Recorder] = ()
+    def __init__(self, group_size: int | None, on_mismatch: OnMismatch, **settings: Any) -> None:
+        super().__init__(on_mismatch, **settings)
+        self._group_size = None if group_size is None else _checks.count("group_size", group_size)
+        self._evaluation: Sequence[Recorder] = ()
+
+    def record_rewards(
+        self, rewards: Data, *, group_size: int | None = None, sample_mask: Data | None = None
+    ) -> None:
+        """Record one reward per sample. `group_size` defaults to the callback's."""
+        size = self._group_size if group_size is None else group_size
+        super().record_rewards(rewards, group_size=size, sample_mask=sample_mask)
 
     def _prefixes(self) -> Sequence[str]:
         return [self._prefix, self._prefix_of("val"), self._prefix_of("test")]
 
     def _prefix_of(self, loop: str) -> str:
-        before, train, after = self._prefix.rpartition("train")
-        return f"{before}{loop}{after}" if train else f"{loop}/{self._prefix}"
+        prefix, found = re.subn("(?<![A-Za-z])train(?![A-Za-z])", loop, self._prefix)
+        return prefix if found else f"{loop}/{prefix}"
 
     def _logged_names(self, setting: str, keys: Sequence[str]) -> list[str]:
         """Look up keys, bare for training or with a loop's prefix. Dropped ones have no name."""

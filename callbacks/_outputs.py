@@ -1,5 +1,6 @@
 """Records the dict that a Lightning step returns."""
 
+import difflib
 from collections.abc import Collection, Mapping
 from numbers import Number
 from typing import Any
@@ -27,7 +28,7 @@ _NEEDS = {
 class OutputReader:
     """Finds our inputs in a step's output, under their own names or the user's."""
 
-    def __init__(self, input_names: Mapping[str, str] | None, group_size: int | None) -> None:
+    def __init__(self, input_names: Mapping[str, str] | None) -> None:
         input_names = {} if input_names is None else input_names
         if not isinstance(input_names, Mapping) or not all(
             isinstance(theirs, str) for theirs in input_names.values()
@@ -39,7 +40,6 @@ class OutputReader:
         for ours in input_names:
             _checks.choice("input_names", ours, _NAMES)
         self._names = {name: input_names.get(name, name) for name in _NAMES}
-        self._group_size = None if group_size is None else _checks.count("group_size", group_size)
         self._seen: list[str] = []
         self._found: Collection[str] = ()
 
@@ -67,8 +67,7 @@ class OutputReader:
                 arguments = pick(*_LOGPROBS, *_LAYOUT, "policy_lag")
                 tracker.record_logprobs(**arguments, **prompt, mask=_loss_mask(found))
             if "rewards" in wanted:
-                arguments = pick("rewards", "sample_mask")
-                tracker.record_rewards(**arguments, group_size=self._group_size)
+                tracker.record_rewards(**pick("rewards", "sample_mask"))
         except (TypeError, ValueError) as error:
             read = ", ".join(repr(self._names[name]) for name in found)
             error.args = (
@@ -86,12 +85,33 @@ class OutputReader:
                 f"{wanted} in the dict that training_step returns, and saw {self._seen}. Return "
                 "them, map your names with `input_names`, or record through `get_tracker(self)`."
             )
+        problems = []
         for family, groups in _NEEDS.items():
             lacks = self._lacks(family)
-            if family not in recorded and 0 < len(lacks) < len(groups):
-                names = " or ".join(self._names[name] for name in lacks[0])
-                return f"{family} are not recorded, because training_step's dict has no {names}."
-        return None
+            if lacks and family not in recorded:
+                names = [self._names[name] for name in lacks[0]]
+                if len(lacks) < len(groups) or self._seems_meant(lacks[0]):
+                    problems.append(f"{family} are not recorded: there is no {' or '.join(names)}.")
+        is_unmasked = not {"loss_mask", *_GENERATION} & set(self._found)
+        if not self._lacks("logprobs") and is_unmasked and any("mask" in n for n in self._unread):
+            problems.append("log-probs are compared with their padding: there is no loss_mask.")
+        if not problems:
+            return None
+        return (
+            f"{' '.join(problems)} training_step's dict has {self._seen}. Map your names with "
+            "`input_names`."
+        )
+
+    @property
+    def _unread(self) -> list[str]:
+        return [str(name) for name in self._seen if name not in self._names.values()]
+
+    def _seems_meant(self, names: tuple[str, ...]) -> bool:
+        """Whether one of the names was mapped by the user, or nearly spelt, as `reward` is."""
+        return any(
+            self._names[name] != name or difflib.get_close_matches(name, self._unread, cutoff=0.9)
+            for name in names
+        )
 
     def _lacks(self, family: str) -> list[tuple[str, ...]]:
         return [names for names in _NEEDS[family] if not any(n in self._found for n in names)]

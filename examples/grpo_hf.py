@@ -131,6 +131,7 @@ def main() -> None:
     trainer = L.Trainer(
         devices=1,
         max_epochs=1,
+        log_every_n_steps=1,
         gradient_clip_val=1.0,
         logger=CSVLogger(args.log_dir, name="", version=""),
         enable_checkpointing=False,

@@ -94,6 +94,7 @@ def main() -> None:
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=args.devices,
         max_epochs=1,
+        log_every_n_steps=1,
         logger=CSVLogger(args.log_dir, name="", version=""),
         enable_checkpointing=False,
         enable_model_summary=False,

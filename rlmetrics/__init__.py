@@ -11,7 +11,7 @@ Use the metrics on their own, `RLTracker` in any training loop, or the adapters 
 10
 """
 
-from rlmetrics import functional
+from rlmetrics import functional, testing
 from rlmetrics._diagnosis.result import Diagnosis
 from rlmetrics._tracking.tracker import RLTracker
 from rlmetrics.metrics import (
@@ -43,4 +43,5 @@ __all__ = [
     "TokenCounts",
     "diagnose",
     "functional",
+    "testing",
 ]

@@ -1,16 +1,37 @@
-"""`torch.compile` for a function of `[tiles, width]` tensors, compiled once for any count."""
+"""Dealings with `torch.compile`: compiling our maths, and staying out of the user's graphs."""
 
+import functools
+import sys
 import warnings
 from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 Function = Callable[..., tuple[Tensor, ...]]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def never_traced(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep a function out of a compiled caller, which would compile it again at every step."""
+    disabled: Callable[P, T] = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        # Importing the compiler takes seconds, and nothing is being compiled without it.
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call
 
 
 class Compiled:
-    """Compiles on first use. If that fails, it warns once and runs the function eagerly."""
+    """Compiles a function of `[tiles, width]` tensors on first use, once for any count of tiles.
+
+    If that fails, it warns once and runs the function eagerly.
+    """
 
     def __init__(self, function: Function) -> None:
         self._function = function

@@ -33,7 +33,7 @@ def gather(vector: Tensor, group: Any = None) -> Tensor:
     size = world_size(group)
     if size == 1:
         return vector.cpu()[None]
-    vector = vector.to(_wire_device(group))
+    vector = vector.to(_wire_device(vector, group))
     rows = vector.new_empty(size * len(vector))  # gloo wants a flat output
     # torch 2.13 renamed the function and warns on the old name.
     all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -41,9 +41,12 @@ def gather(vector: Tensor, group: Any = None) -> Tensor:
     return rows.cpu().view(size, -1)
 
 
-def _wire_device(group: Any) -> torch.device:
-    devices = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
-    return torch.device("cpu" if "cpu" in devices else devices[0])
+def _wire_device(vector: Tensor, group: Any) -> torch.device:
+    types = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    if "cpu" in types:
+        return torch.device("cpu")
+    bound: torch.device | None = getattr(group or dist.group.WORLD, "bound_device_id", None)
+    return vector.device if vector.device.type in types else bound or torch.device(types[0])
 
 
 class HoldsProcessGroup:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from rlmetrics._compile import never_traced
+
 
 class Timeline:
     """Bills every moment to the label that was current. Time under the label `None` is dropped.
@@ -38,6 +40,7 @@ class Timeline:
         self._seconds, self._spans = {}, []
         self._label, self._last = label, self._now()
 
+    @never_traced
     def switch(self, label: str | None) -> None:
         now = self._now()
         if self._label is not None:

@@ -42,10 +42,8 @@ def tolerances(dtype: torch.dtype, *, tf32: bool | None = None) -> tuple[float, 
 
 
 def _tf32_is_on() -> bool:
-    # Since torch 2.9, the older flag raises once the newer setting has been used.
-    matmul = torch.backends.cuda.matmul
-    precision = getattr(matmul, "fp32_precision", None)
-    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
+    # This follows `allow_tf32` too, while reading that raises once this has been set.
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def assert_close(actual: Any, expected: Any, *, tf32: bool | None = None) -> None:

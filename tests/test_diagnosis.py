@@ -48,6 +48,27 @@ def test_thin_or_unfamiliar_data_is_unknown():
     assert (empty.cause, empty.severity) == ("unknown", "warning")
 
 
+@pytest.mark.parametrize("spoil", [torch.neg, torch.exp, lambda t: t.where(t > -0.05, torch.nan)])
+def test_mostly_invalid_tokens_are_an_error(spoil):
+    batch = real_rollout("exact__fp32")
+    found = diagnose(**batch | {"trainer_logprobs": spoil(batch["trainer_logprobs"])})
+    assert (found.cause, found.severity) == ("unknown", "error") and "losses" in found.message
+
+
+@pytest.mark.parametrize(("gap", "severity"), [(-5, "warning"), (8, "error")])
+def test_outliers_are_an_error_once_they_are_large(gap, severity):
+    batch = real_rollout("noise__bf16_sampler")
+    batch["trainer_logprobs" if gap < 0 else "sampler_logprobs"][:3, 0] -= abs(gap)
+    found = diagnose(**batch)
+    assert (found.cause, found.severity) == ("outliers", severity)
+
+
+def test_gaps_too_large_for_rounding_are_not_called_noise():
+    batch = real_rollout("noise__bf16_sampler")
+    batch["trainer_logprobs"][:4] = batch["trainer_logprobs"][:4].roll(1, 1)
+    assert diagnose(**batch).cause == "unknown"
+
+
 def test_the_state_merges_to_the_same_diagnosis():
     batch, metric = real_rollout("padding__no_attention_mask"), rlmetrics.LogprobMismatch()
     for row in range(16):

@@ -91,6 +91,20 @@ def test_packed_token_masks_with_an_empty_sample():
     assert packed == computed(TokenCounts(), prompt_lengths=[2, 0, 1], generation_lengths=[1, 0, 3])
 
 
+def test_a_packed_row_holds_the_prompts_that_are_given_as_lengths():
+    inputs = {"prompt_lengths": [2, 1], "generation_mask": [0, 0, 1, 1, 0, 1, 1, 0]}
+    assert computed(TokenCounts(), **inputs, cu_seqlens=[0, 4, 7])["padding_fraction"] == 1 / 8
+
+
+def test_an_engines_lists_beside_a_packed_row():
+    packed, lists = torch.tensor([-1.0, -2.0, -3.0, 7.0]), [[-1.0], [], [-2.0, -3.5]]
+    found = computed(LogprobMismatch(), packed, lists, cu_seqlens=[0, 1, 1, 3])
+    assert (found["compared_tokens"], found["logprob_abs_diff_max"]) == (3, 0.5)
+    assert computed(LogprobMismatch(), [], [], cu_seqlens=[0])["compared_tokens"] == 0
+    with pytest.raises(ValueError, match="`sampler_logprobs` had a row"):
+        computed(LogprobMismatch(), packed, lists, cu_seqlens=[0, 2, 2, 3])
+
+
 def test_none_is_a_missing_logprob():
     sampler = np.array([[None, -1.0], [], [-2.0]], dtype=object)
     with pytest.warns(UserWarning, match="invalid"):

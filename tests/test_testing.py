@@ -39,8 +39,7 @@ def show(): print(tolerances(torch.float32)[0], end=" ")
 show()
 torch.set_float32_matmul_precision("high"); show()
 matmul.allow_tf32 = False; show()
-setattr(matmul, *(("fp32_precision", "tf32") if torch.__version__ >= "2.9" else ("allow_tf32", True)))
-show()
+matmul.fp32_precision = "tf32"; show()
 """
     assert "1.3e-06 0.001 1.3e-06 0.001" in run_python("-W", "ignore", "-c", code)
 

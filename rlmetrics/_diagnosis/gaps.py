@@ -56,11 +56,11 @@ class Gaps:
 
     @property
     def tokens(self) -> float:
-        return self._count(0).tokens
+        return sum(self._higher_and_lower(0))
 
     def lean(self, direction: int, at_least: float = 0.0) -> Lean:
         """Count the gaps of `at_least` some size. A `direction` of +1: the trainer is higher."""
-        higher, lower = self._count(max(1, bisect.bisect_left(LEVEL_STARTS, at_least)))
+        higher, lower = self._higher_and_lower(max(1, bisect.bisect_left(LEVEL_STARTS, at_least)))
         return Lean(higher, lower) if direction > 0 else Lean(lower, higher)
 
     def quantile(self, share: float) -> float:
@@ -95,11 +95,11 @@ class Gaps:
             splits.append(Split(likely, self[end:], direction, likely.quantile(0.75)))
         return splits
 
-    def _count(self, level: int) -> Lean:
+    def _higher_and_lower(self, level: int) -> tuple[float, float]:
         higher = lower = 0.0
         for positive, negative in self._at_least if level < LEVELS else ():
             higher, lower = higher + positive[level], lower + negative[level]
-        return Lean(higher, lower)
+        return higher, lower
 
 
 class Split(NamedTuple):

@@ -12,9 +12,11 @@ from rlmetrics._diagnosis.gaps import ENOUGH_IN_A_GROUP, ENOUGH_TOKENS, Gaps
 from rlmetrics._diagnosis.result import Cause, Diagnosis, Finding, Keys, Severity
 from rlmetrics._state import Totals
 
+_ROUTINE_OUTLIER_KL = 0.1  # mild outliers are routine in mixture-of-experts models
+_LOUDEST_NOISE_KL = 1.0  # int8 activations in a small model reach 0.6
 _SEVERITY: dict[Cause, Severity] = {
     "exact": "ok",
-    "outliers": "warning",  # routine in mixture-of-experts models
+    "outliers": "warning",
     "temperature": "error",
     "sampling_filter": "error",
     "shifted": "error",
@@ -30,7 +32,14 @@ def diagnose_totals(
     keys = {key: value for key, value in values.items() if value is not None}
     tokens, invalid = keys["compared_tokens"], keys["invalid_logprob_tokens"]
     evidence: dict[str, float] = {"compared_tokens": int(tokens), "invalid_logprob_tokens": invalid}
-    left_out = f" {invalid} invalid tokens were left out." if invalid else ""
+    left_out = f" {invalid:,} invalid tokens were left out." if invalid else ""
+    mostly_invalid = invalid >= max(tokens, ENOUGH_TOKENS / 2)
+    spoilt = (
+        f"{invalid:,} of {tokens + invalid:,} tokens are invalid. Check for NaN in either model, "
+        "and that both sides are log-probs: not losses, probabilities or logits."
+    )
+    if mostly_invalid and not tokens:
+        return Diagnosis("unknown", "error", evidence, spoilt)
     if not tokens:
         message = "No valid tokens were compared. Check the mask, and that both are log-probs."
         return Diagnosis("unknown", "warning", evidence, message + left_out)
@@ -38,8 +47,13 @@ def diagnose_totals(
     gaps = Gaps.from_table(totals["gap_table"])
     finding = next(found for rule in _RULES if (found := rule(totals, keys, gaps)))
     kl = evidence["gen_kl_error"] = keys["gen_kl_error"]
+    # A filter in the trainer makes the tokens that it cuts invalid. Otherwise the rest says little.
+    if mostly_invalid and finding.cause != "sampling_filter":
+        return Diagnosis("unknown", "error", evidence, spoilt)
     graded: Severity = "ok" if kl <= kl_bands[0] else "warning" if kl <= kl_bands[1] else "error"
     severity = _SEVERITY.get(finding.cause, graded)
+    if finding.cause == "outliers" and kl > _ROUTINE_OUTLIER_KL:
+        severity = "error"
     message = f"{finding.seen} KL {kl:.2g} over {tokens:,} tokens.{left_out}"
     if severity != "ok" or finding.cause == "unknown":
         message += f" {finding.advice}"
@@ -88,13 +102,17 @@ def _noise(totals: Totals, keys: Keys, gaps: Gaps) -> Finding:
                 "Check temperature, filters, penalties and greedy decoding.",
                 evidence,
             )
-    return Finding(
-        "noise",
-        "The gaps go both ways, as they do from reduced precision or quantisation.",
-        "Check the sampler's precision and that its weights are synced. Pass `policy_lag` and "
-        "`prompt_mask`, so that staleness and padding can be told from noise.",
-        evidence,
-    )
+    advice = "Check that the weights are synced, that dropout is off, and the sampler's precision."
+    if "policy_lag_max" not in keys:
+        advice += " Pass `policy_lag` to tell stale weights from noise."
+    if not totals["gaps_by_padding"].any():
+        advice += " Pass `prompt_mask` to check the padding."
+    if keys["gen_kl_error"] > _LOUDEST_NOISE_KL:
+        seen = "The gaps are too large for rounding, and no known cause fits."
+        advice = f"Check the mask, and whether some rows are shifted or swapped. {advice}"
+        return Finding("unknown", seen, advice, evidence)
+    seen = "The gaps go both ways, as they do from reduced precision or quantisation."
+    return Finding("noise", seen, advice, evidence)
 
 
 # The first rule that fits decides. Faults that break everything come before the subtle ones.

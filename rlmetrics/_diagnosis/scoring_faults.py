@@ -86,6 +86,6 @@ def outliers(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
         "outliers",
         f"{far:,.0f} of the tokens carry {share:.0%} of the divergence, and the others agree.",
         "Check expert routing (replay the sampler's choices in the trainer), and look at the "
-        "worst tokens for forced tokens or edits after sampling.",
+        "worst tokens for forced or edited ones, padding inside the mask, or swapped rows.",
         {"outlier_tokens": far, "outlier_share_of_js": share, "relative_gap_bulk": bulk},
     )

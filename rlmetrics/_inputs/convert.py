@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
 
 def to_tensor(name: str, value: Any) -> Tensor:
-    """Convert rectangular data. `None` inside a list becomes NaN."""
+    """Convert rectangular data. `None` inside a list, and a masked entry, become NaN."""
     if isinstance(value, Tensor):
         if hasattr(value, "placements"):
             raise TypeError(
@@ -43,6 +43,8 @@ def to_tensor(name: str, value: Any) -> Tensor:
             raise TypeError(f"got {value!r}")
         if isinstance(value, list | tuple) and value and all(map(torch.is_tensor, value)):
             return torch.stack(list(value)).detach()
+        if isinstance(value, np.ma.MaskedArray):
+            value = np.ma.filled(value.astype(np.float64), np.nan)
         native = isinstance(value, np.ndarray) and value.dtype.kind in "bif"
         # The copy also serves read-only arrays and negative strides, which torch refuses.
         return torch.from_numpy(np.array(value, dtype=None if native else np.float64, order="C"))
@@ -99,5 +101,8 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.device == device:
         return tensor
     if tensor.device.type == "cpu" and device.type == "cuda":
-        tensor = tensor.contiguous().pin_memory()
+        # Always a copy: the caller may reuse a pinned buffer before the transfer has run.
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(
+            tensor
+        )
     return tensor.to(device, non_blocking=device.type != "cpu")

@@ -24,8 +24,8 @@ class RefusedInputError(ValueError):
 def _explain(name: str) -> str:
     if name.endswith("mask") or name == "truncated":
         return (
-            "held values other than 0 and 1, such as token ids or weights. Pass a bool mask, "
-            "for example `weights != 0`."
+            "held values other than 0 and 1, such as token ids or weights. Pass a bool mask "
+            "that is true for the tokens that count."
         )
     if name.endswith("lengths") or name == "num_tokens":
         return "held a negative or fractional count. Drop filler rows with `sample_mask`."
@@ -34,8 +34,8 @@ def _explain(name: str) -> str:
     if name == "cu_seqlens":
         return "must start at 0, never fall, and end within the packed row."
     return (
-        "had a row whose length does not fit the mask. Give one value per selected token, or one "
-        "per slot from the start of the row."
+        "had a row whose length does not fit the mask or `cu_seqlens`. Give one value per "
+        "selected token, or one per slot from the start of the row."
     )
 
 
@@ -49,6 +49,7 @@ class Samples:
     Attributes:
         keep: Bool `[samples]`, false for filler rows.
         segments: For packed rows, each token's sample as `[1, length]`; otherwise `None`.
+        spans: For packed rows, each sample's slots.
         faults: A bool scalar per checked argument, true where the call must be refused.
     """
 
@@ -64,6 +65,7 @@ class Samples:
         self.device = device
         self.faults: dict[str, Tensor] = {}
         self.segments: Tensor | None = None
+        self.spans: Tensor | None = None
         self._within: Tensor | None = None
         self._source = f"`{name}` has shape {list(shape)}"
         self.count = shape[0]
@@ -88,8 +90,9 @@ class Samples:
         bounds = move(bounds, self.device)
         self.count = len(bounds) - 1
         self._source = f"`cu_seqlens` describes {self.count} samples"
+        self.spans = bounds.diff()
         self.faults["cu_seqlens"] = (
-            (bounds[0] != 0) | (bounds[-1] > shape[1]) | ~is_count(bounds.diff()).all()
+            (bounds[0] != 0) | (bounds[-1] > shape[1]) | ~is_count(self.spans).all()
         )
         positions = torch.arange(shape[1], device=self.device)[None]
         self.segments = torch.searchsorted(bounds[1:-1].long().contiguous(), positions, right=True)
@@ -97,7 +100,10 @@ class Samples:
 
     def require(self, name: str, holds: Tensor) -> None:
         """Refuse the call, once the device is read, unless `holds` for every kept sample."""
-        self.faults[name] = (~holds & self.keep).any()
+        self._flag(name, (~holds & self.keep).any())
+
+    def _flag(self, name: str, fault: Tensor) -> None:
+        self.faults[name] = fault | self.faults[name] if name in self.faults else fault
 
     def require_rows(self, name: str, shape: torch.Size) -> None:
         if len(shape) == 0 or shape[0] != self.count:
@@ -132,7 +138,7 @@ class Samples:
         mask = move(mask, self.device)
         if mask.dtype != torch.bool and mask.numel():
             if packed:
-                self.faults[name] = self.select((mask != 0) & (mask != 1)).any()
+                self._flag(name, self.select((mask != 0) & (mask != 1)).any())
             elif mask.is_floating_point():
                 self.require(name, (mask - 1).mul_(mask).abs_().amax(1) == 0)
             else:

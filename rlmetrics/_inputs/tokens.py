@@ -25,10 +25,13 @@ def read_tokens(
     given = {name: to_rows(name, value) for name, value in values.items()}
     if mask is not None:
         given["mask"] = to_rows("mask", mask)
+    spans = {} if cu_seqlens is None else _pack_ragged(given)
     has_padded_mask = mask is not None and given["mask"].lengths is None
     name, shape = _common_shape(given, has_padded_mask)
     device = common_device([*(rows.tensor for rows in given.values()), sample_mask, cu_seqlens])
     samples = Samples(name, shape, device, sample_mask, cu_seqlens)
+    for name, lengths in spans.items():
+        samples.require(name, samples.vector(name, lengths) == samples.spans)
     tensors = {name: torch.atleast_2d(move(rows.tensor, device)) for name, rows in given.items()}
 
     ragged = {name: rows.lengths for name, rows in given.items() if rows.lengths is not None}
@@ -43,6 +46,21 @@ def read_tokens(
             if any(length != shape[1] for length in lengths) or not lengths:
                 tensors[name] = _place(name, tensors[name], lengths, selected, samples)
     return TokenBatch(tensors, samples.select(selected), samples)
+
+
+def _pack_ragged(given: dict[str, Rows]) -> dict[str, list[int]]:
+    """Join ragged arguments into one row beside the packed ones, and return their rows' lengths."""
+    spans = {}
+    width = max(
+        (r.tensor.shape[-1] for r in given.values() if r.lengths is None and r.tensor.ndim),
+        default=0,
+    )
+    for name, (tensor, lengths) in given.items():
+        if lengths is not None and len(lengths) != 1:  # a single row is packed already
+            rows = [row[:length] for row, length in zip(tensor, lengths, strict=True)]
+            rest = tensor.new_zeros(max(0, width - sum(lengths)))
+            given[name], spans[name] = Rows(torch.cat([*rows, rest])), lengths
+    return spans
 
 
 def _common_shape(given: Mapping[str, Rows], has_padded_mask: bool) -> tuple[str, torch.Size]:

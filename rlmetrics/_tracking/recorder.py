@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _sync
-from rlmetrics._inputs.convert import common_device, move
 from rlmetrics._inputs.samples import RefusedInputError
 from rlmetrics._tracking.report import Report
 from rlmetrics._tracking.settings import Settings
-from rlmetrics._tracking.stopwatch import OTHER, PAUSED, Stopwatch
+from rlmetrics._tracking.stopwatch import OTHER, PAUSED, Stopwatch, reduce_times
 
 _HEADER = ("fingerprint", "rank", "is_replica", "peak_memory")
 
@@ -62,9 +61,9 @@ class Recorder:
             metric._state if is_counted else metric._empty
             for metric, is_counted in zip(self.metrics.values(), counted, strict=True)
         ]
-        device = common_device(states)
-        packed = torch.cat([move(state, device) for state in states]).cpu()
-        return torch.cat([torch.from_numpy(np.array(head, dtype=np.float64)), packed])
+        # The clock has waited for the device already, so each of these copies is short.
+        parts = [torch.from_numpy(np.array(head, dtype=np.float64)), *(s.cpu() for s in states)]
+        return torch.cat(parts)
 
     def reduce(self, rows: Tensor) -> Report:
         """Reduce `[ranks, size]` packed rows."""
@@ -88,13 +87,13 @@ class Recorder:
         if refused := [arg for name in states for arg in layouts[name].refused(states[name])]:
             raise RefusedInputError(refused)
 
-        times = dict(zip(self._labels, np.nan_to_num(seconds.numpy()).T, strict=True))
-        step_time, phases = self._reduce_times(times, seconds.numpy())
+        times = dict(zip(self._labels, seconds.numpy().T, strict=True))
+        step_time, phases = reduce_times(times)
         balance, slowest = {}, (0.0, 0)
         if len(rows) > 1:
             parts = ("prompt", "generation", "env")
             tokens = sum(layouts["tokens"].column(by_rank["tokens"], p).numpy() for p in parts)
-            generation = times.get("generation", np.zeros(len(rows)))
+            generation = np.nan_to_num(times.get("generation", np.zeros(len(rows))))
             balance = {
                 "max_tokens": float(np.max(tokens)),
                 "mean_tokens": float(np.sum(tokens) / max(1, (is_replica == 0).sum())),
@@ -113,24 +112,6 @@ class Recorder:
             slowest_generation=slowest,
             peak_memory=float(memory.max()),
         )
-
-    def _reduce_times(self, times: dict[str, Any], raw: Any) -> tuple[float, dict[str, float]]:
-        active: Any = sum(seconds for label, seconds in times.items() if label != PAUSED)
-        step_time = float(active.max())
-        # Ranks drift apart while they fetch and generate. The others then wait for the straggler
-        # inside a later phase, so only the straggler's own phases are free of waiting.
-        drift = sum((times.get(label, 0) for label in ("data", "generation")), 0 * active)
-        straggler = raw[np.lexsort((active, drift))[-1]].tolist()
-        phases = {
-            phase: seconds
-            for phase, seconds in zip(self.settings.phases, straggler, strict=False)
-            if not math.isnan(seconds)
-        }
-        phases[OTHER] = max(0.0, step_time - sum(phases.values()))
-        if not np.isnan(raw[:, -1]).all():
-            # Whatever of the longest rank's wall time is not step time, so that the two add up.
-            phases[PAUSED] = float((active + times[PAUSED]).max()) - step_time
-        return step_time, phases
 
 
 def end_step(recorders: Sequence[Recorder], group: Any) -> list[Report]:

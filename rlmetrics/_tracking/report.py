@@ -83,13 +83,11 @@ class Report:
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
-        metric = self.metrics["logprobs"]
-        if "logprobs" in self.states:
-            totals, values = self._families["logprobs"]
-        else:
-            totals = metric._layout.read(metric._layout.empty())
-            values = metric._values(totals)
-        return diagnose_totals(totals, values, self.settings.kl_bands)
+        if "logprobs" not in self.states:
+            evidence = {"compared_tokens": 0, "invalid_logprob_tokens": 0}
+            message = "No log-probs were reported. Record some, and end the step first."
+            return Diagnosis("unknown", "warning", evidence, message)
+        return diagnose_totals(*self._families["logprobs"], self.settings.kl_bands)
 
     def _times(self) -> Values:
         values: Values = {"step_time": self.step_time / self.steps}

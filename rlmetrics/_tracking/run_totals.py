@@ -65,6 +65,6 @@ class RunTotals:
         if paused := self.phase_seconds.get(PAUSED):
             lines["paused"] = f"{paused:,.1f} s more"
         if diagnosis is not None:
-            lines["mismatch"] = str(diagnosis)
+            lines["latest gap"] = str(diagnosis)
         title = f"rlmetrics: {self.steps:,} step{'s' * (self.steps != 1)} in {seconds:,.1f} s"
         return "\n".join([title, *(f"  {name:<11} {text}" for name, text in lines.items())])

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rlmetrics import _checks, _sync
+from rlmetrics._compile import never_traced
 from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS, Diagnosis
 from rlmetrics._inputs.convert import Data
 from rlmetrics._tracking.naming import name_keys
@@ -188,6 +189,7 @@ class RLTracker(_sync.HoldsProcessGroup):
         """Restart the step's clock, to leave set-up out of it. Recorded data is kept."""
         self._recorder.stopwatch.restart()
 
+    @never_traced
     def step(self) -> dict[str, int | float]:
         """End the step, and return its logs. Every rank must call this, and gets the same logs."""
         logs = self._logs(self._end_step())
@@ -215,6 +217,7 @@ class RLTracker(_sync.HoldsProcessGroup):
     def _prefixes(self) -> Sequence[str]:
         return [self._prefix]
 
+    @never_traced
     def _record(self, family: str, arguments: Mapping[str, Any]) -> None:
         metric = self._recorder.metrics[family]
         metric.update(**{name: value for name, value in arguments.items() if name != "self"})

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
-
-from rlmetrics import _checks
 
 
 def build_generation_mask(
@@ -31,13 +30,10 @@ def build_generation_mask(
         raise TypeError(f"`token_ids` must be an integer tensor, got {kind}.")
     if token_ids.ndim != 2:
         raise ValueError(f"`token_ids` has shape {list(token_ids.shape)}. Pass [batch, length].")
-    stops = [eos_token_id] if isinstance(eos_token_id, Integral) else eos_token_id
-    stop_ids = [
-        _checks.count("eos_token_id", stop, least=0)
-        for stop in _checks.items("eos_token_id", stops)
-    ]
-    if not stop_ids:
-        raise ValueError("`eos_token_id` is empty. Pass at least one stop id.")
+    stops = eos_token_id.tolist() if hasattr(eos_token_id, "tolist") else eos_token_id
+    stop_ids: list[Any] = list(stops) if isinstance(stops, list | tuple | set) else [stops]
+    if not stop_ids or not all(isinstance(stop, Integral) and int(stop) >= 0 for stop in stop_ids):
+        raise ValueError(f"`eos_token_id` must be a token id or several, got {eos_token_id!r}.")
 
     is_stop = torch.stack([token_ids == stop for stop in stop_ids]).any(0)
     mask = is_stop.cumsum(1) - is_stop.long() == 0

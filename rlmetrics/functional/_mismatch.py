@@ -12,11 +12,12 @@ from rlmetrics.functional._logprobs import gap_terms, keep_valid
 from rlmetrics.functional._tensors import below, block_size
 from rlmetrics.functional._tiles import Tiles, take
 
-# In the order in which _block adds them up.
+_CENTRED = ("pp", "qq", "pq")
 _TERMS = (
     *("selected", "sampler_logprob", "abs_gap", "js", "weighted_js", "policy_kl", "chi_square"),
     *("ratio", "ratio_squared", "rare", "unlikely", "kl_rare", "kl_mid", "kl_likely"),
-    *("abs_prob_gap", "pp", "qq", "pq"),
+    "abs_prob_gap",
+    *_CENTRED,
 )
 SUMS = (*_TERMS, "gap", "tokens", "p", "q", "mult_error")
 _SMALL_BLOCK = 1 << 13
@@ -33,38 +34,43 @@ def _block(trainer: Tensor, sampler: Tensor, selected: Tensor) -> tuple[Tensor, 
         trainer, sampler, selected = (x.reshape(1, -1) for x in (trainer, sampler, selected))
     # Where calls cost more than memory traffic, all terms are stacked and summed by one call.
     at_once = not compiled and (not selected.is_cpu or selected.numel() <= _SMALL_BLOCK)
-    terms = []
+    terms: dict[str, Tensor] = {}
 
-    def add(*values: Tensor) -> None:
-        terms.extend(values if at_once else [value.sum(-1) for value in values])
+    def add(**values: Tensor) -> None:
+        terms.update(values if at_once else {name: x.sum(-1) for name, x in values.items()})
 
     trainer, sampler, valid = keep_valid(trainer, sampler, selected)
     gap = trainer - sampler
     size = gap.abs()
-    add(selected, sampler, size)
+    add(selected=selected, sampler_logprob=sampler, abs_gap=size)
     largest, gap_sum = size.amax(-1), gap.sum(-1, dtype=torch.float64)  # this sum cancels
 
     r, inverse, r_minus_one, gen_kl, policy_kl, js, weighted_js = gap_terms(gap)
-    add(js, weighted_js, policy_kl, r_minus_one.mul_(r_minus_one))
+    add(js=js, weighted_js=weighted_js, policy_kl=policy_kl)
+    add(chi_square=r_minus_one * r_minus_one)
     bins = js_bin(js)
     mult_error = torch.maximum(r, inverse).mul_(valid)
-    add(r.mul_(valid), r * r)
+    r.mul_(valid)
+    add(ratio=r, ratio_squared=r * r)
 
     rare, unlikely = below(sampler, math.log(0.01)), below(sampler, math.log(0.5))
     kl_rare, kl_unlikely = gen_kl * rare, gen_kl * unlikely
-    add(rare, unlikely, kl_rare, kl_unlikely - kl_rare, gen_kl.sub_(kl_unlikely))
+    add(rare=rare, unlikely=unlikely, kl_rare=kl_rare)
+    add(kl_mid=kl_unlikely - kl_rare, kl_likely=gen_kl.sub_(kl_unlikely))
 
-    # The probabilities are centred, so that their spread survives when all are near 1.
     p, q = trainer.exp_().mul_(valid), sampler.exp().mul_(valid)
-    add((p - q).abs_())
+    # |p - q|, without subtracting two nearly equal numbers.
+    add(abs_prob_gap=r_minus_one.abs_().div_(r.clamp(min=1)).mul_(torch.maximum(p, q)))
+    # The probabilities are centred, so that their spread survives when all are near 1.
     count = valid.sum(-1, keepdim=True)
     divisor = count.clamp(min=1)
     p_mean, q_mean = p.sum(-1, keepdim=True) / divisor, q.sum(-1, keepdim=True) / divisor
     p.addcmul_(valid, p_mean, value=-1)
     q.addcmul_(valid, q_mean, value=-1)
-    add(p * p, q * q, p * q)
+    add(pp=p * p, qq=q * q, pq=p * q)
 
-    sums = torch.stack(terms).sum(-1) if at_once else torch.stack(terms)
+    stacked = torch.stack([terms[name] for name in _TERMS])
+    sums = stacked.sum(-1) if at_once else stacked
     means = torch.stack([count, p_mean, q_mean])[..., 0]
     per_tile = torch.stack([mult_error.view(tiled).sum(1), valid.view(tiled).sum(1)])
     return sums, gap_sum, means, largest, bins, per_tile, mult_error, valid
@@ -96,8 +102,8 @@ def mismatch_sums(
     for chosen in tiles.blocks(block_size(device)):
         selected = take(tiles.mask, chosen).to(trainer.dtype)  # compiled code reads bytes slowly
         block = run(take(trainer, chosen), take(sampler, chosen), selected)
-        *sums, bins, per_tile, error, valid = block
-        results.append(sums)
+        *reduced, bins, per_tile, error, valid = block
+        results.append(reduced)
         bin_counts.append(count_js_bins(bins))
         if segments is None:
             errors[:, chosen] = per_tile.double()
@@ -111,7 +117,7 @@ def mismatch_sums(
     weighted = counts * centres
     p, q = weighted.sum(1).unbind()
     products = torch.cat([weighted * centres, weighted[:1] * centres[1:]])
-    sums[-3:].add_(products.sum(1))  # undoes the centring
+    sums[-len(_CENTRED) :].add_(products.sum(1))  # undoes the centring
     if segments is None:
         errors = errors.view(2, num_samples, -1).sum(2)
     mult_error, tokens = errors.sum(1).unbind()

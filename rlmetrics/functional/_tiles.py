@@ -40,7 +40,7 @@ class Tiles:
         if self.mask.is_cpu and count > 32:
             used = self._is_used.nonzero()[:, 0]
             if 0 < len(used) < 0.95 * count:
-                return used.split(step)
+                return list(used.split(step))
         return [slice(start, start + step) for start in range(0, count, step)]
 
     def sample(self, tokens: int, marked: Tensor | None) -> Chosen:

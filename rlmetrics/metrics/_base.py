@@ -14,6 +14,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from rlmetrics import _sync
+from rlmetrics._compile import never_traced
 from rlmetrics._inputs.convert import move, state_device
 from rlmetrics._inputs.samples import RefusedInputError
 from rlmetrics._state import Layout, Totals
@@ -105,6 +106,7 @@ class MergeableMetric(_sync.HoldsProcessGroup, Metric):
         """Return the values over all ranks, at the cost of one collective."""
         return self._result(self._state)
 
+    @never_traced
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Update, and return this batch's values. Unlike `update`, it waits for the device."""
         if self._is_synced:
@@ -171,6 +173,7 @@ class MergeableMetric(_sync.HoldsProcessGroup, Metric):
         return torch.inference_mode()  # each operator call is cheaper than under no_grad
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
+        @never_traced
         @functools.wraps(update)
         def counted(*args: Any, **kwargs: Any) -> None:
             with self._without_autograd():

@@ -8,7 +8,7 @@ from rlmetrics._inputs.convert import Data, common_device, move, to_tensor
 from rlmetrics._inputs.tokens import read_tokens
 from rlmetrics._state import Layout, Totals
 from rlmetrics.functional import logit_divergence
-from rlmetrics.functional._tensors import masked_max, masked_sum, require_same_shape
+from rlmetrics.functional._tensors import is_finite, masked_max, masked_sum, require_same_shape
 from rlmetrics.metrics._base import MergeableMetric
 from rlmetrics.metrics._values import Count, Values, extreme, ratio
 
@@ -60,8 +60,8 @@ class LogitDivergence(MergeableMetric):
         values, selected, samples = read_tokens(terms, mask, sample_mask, cu_seqlens)
         js, kl, agrees = values.values()
 
-        valid = selected & js.isfinite()
-        finite = valid & kl.isfinite()
+        valid = selected & is_finite(js)
+        finite = valid & is_finite(kl)
         found = {
             "selected": selected.sum(),
             "tokens": valid.sum(),

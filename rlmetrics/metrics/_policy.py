@@ -11,7 +11,15 @@ from rlmetrics._inputs.convert import Data, to_rows
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
 from rlmetrics._state import Layout, Totals
 from rlmetrics.functional._logprobs import gap_terms, keep_valid
-from rlmetrics.functional._tensors import masked_max, masked_min, masked_spread, masked_sum
+from rlmetrics.functional._tensors import (
+    block_size,
+    blocks,
+    is_finite,
+    masked_max,
+    masked_min,
+    masked_spread,
+    masked_sum,
+)
 from rlmetrics.metrics._base import MergeableMetric
 from rlmetrics.metrics._values import Values, extreme, mean_and_std, ratio
 
@@ -74,11 +82,17 @@ class PolicyStats(MergeableMetric):
             )
         values, selected, samples = _read(given, mask, sample_mask, cu_seqlens)
 
+        # In blocks, because the temporaries take about a hundred bytes per token.
+        for at in blocks(selected.shape, block_size(samples.device)):
+            found = self._sums({name: value[at] for name, value in values.items()}, selected[at])
+            self._add(found, samples.device, samples.faults)
+
+    def _sums(self, values: dict[str, Tensor], selected: Tensor) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
         valid: dict[str, Tensor] = {}
         if "advantages" in values:
             advantage = values["advantages"].double()
-            mask = valid["advantages"] = selected & advantage.isfinite()
+            mask = valid["advantages"] = selected & is_finite(advantage)
             found["advantage"] = masked_spread(advantage.flatten(), mask.flatten())
             found["largest_advantage"] = masked_max(advantage, mask)
             found["smallest_advantage"] = masked_min(advantage, mask)
@@ -98,11 +112,11 @@ class PolicyStats(MergeableMetric):
             found["ref_tokens"] = mask.sum()
             found["ref_kl"] = masked_sum(gap_terms(gap).gen_kl, mask)
         if "entropy" in values:
-            mask = valid["entropy"] = selected & values["entropy"].isfinite()
+            mask = valid["entropy"] = selected & is_finite(values["entropy"])
             found["entropy_tokens"] = mask.sum()
             found["entropy"] = masked_sum(values["entropy"], mask)
         found["invalid"] = (selected & ~torch.stack(list(valid.values())).all(0)).sum()
-        self._add(found, samples.device, samples.faults)
+        return found
 
     def _clipping(self, gap: Tensor, advantage: Tensor, mask: Tensor) -> dict[str, Tensor]:
         # A clip binds only where the advantage would push the ratio further out.

@@ -73,7 +73,13 @@ class TokenCounts(MergeableMetric):
         if truncated is not None:
             found["truncated"] = (samples.flags("truncated", truncated) & keep).sum()
             found["flagged_samples"] = found["samples"]
-        if batch.masks:
+        if samples.segments is not None:
+            # Parts given as lengths may lie in the packed row too.
+            found["slots"] = samples.per_token(keep).sum()
+            inside = samples.select(torch.ones_like(samples.segments, dtype=torch.bool)).sum()
+            tokens = torch.stack([found[part] for part in parts]).sum()
+            found["filled_slots"] = torch.minimum(tokens, inside)
+        elif batch.masks:
             found["slots"] = _count_slots(batch)
             found["filled_slots"] = torch.stack([found[part] for part in batch.masks]).sum()
         self._add(found, samples.device, samples.faults)
@@ -99,11 +105,8 @@ class TokenCounts(MergeableMetric):
 
 
 def _count_slots(batch: LengthBatch) -> Tensor:
-    """Count the masks' slots, once where two masks mark parts of the same tensor."""
+    """Count padded masks' slots, once where two masks mark parts of the same tensor."""
     samples, masks = batch.samples, batch.masks
-    if samples.segments is not None:
-        dropped = samples.per_token(~samples.keep)
-        return torch.maximum((~dropped).sum(), torch.stack(list(masks.values())).any(0).sum())
     rows = samples.keep.sum()
     slots = rows * sum(mask.shape[1] for mask in masks.values())
     generation = masks.get("generation")

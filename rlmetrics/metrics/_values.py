@@ -32,7 +32,7 @@ def mean_and_std(spread: tuple[float, float, float]) -> tuple[float | None, floa
 
 _BAD_LOGPROB = (
     "a log-prob that is NaN, infinite, at most -9984 or above 0.01. Check that the mask leaves "
-    "out padding, and that these are log-probs, not logits or probabilities"
+    "out padding, and that these are log-probs, not losses, logits or probabilities"
 )
 _WHY_INVALID = {
     "invalid_logprob_tokens": f"tokens have {_BAD_LOGPROB}",

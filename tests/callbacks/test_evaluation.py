@@ -41,14 +41,14 @@ def test_a_monitor_listed_first_sees_this_loops_value():
 
 
 def test_prefixes_and_renames_in_every_loop():
-    rename = {"num_samples": "n", "val/actor/total_num_tokens": "eval_tokens"}
+    rename = {"num_samples": "n", "val/trainer/total_num_tokens": "eval_tokens"}
     callbacks = (
-        RLMetricsCallback(prefix="actor/", rename=rename),
+        RLMetricsCallback(prefix="trainer/", rename=rename),
         RLMetricsCallback(prefix="rl/train/"),
     )
     trainer = fit([1], *callbacks, val=[[5]])
     logged = {key for row in trainer.logger.rows for key in row}
-    assert {"actor/n", "val/actor/n", "eval_tokens", "rl/val/num_samples"} <= logged
+    assert {"trainer/n", "val/trainer/n", "eval_tokens", "rl/val/num_samples"} <= logged
     assert "save_checkpoint" not in vars(trainer)
 
 

@@ -164,6 +164,8 @@ def test_names_scalars_and_families_that_the_module_recorded():
             ["generation_mask", "saw ['loss', 'completion_mask']"],
         ),
         (tokens(1) | {"trainer_logprobs": [[-1.0]]}, ["no sampler_logprobs"]),
+        (tokens(1) | {"reward": [1.0]}, ["no rewards", "'reward'"]),
+        ({"trainer_logprobs": [-1.0], "sampler_logprobs": [-1.0], "mask": [1]}, ["padding"]),
     ],
 )
 def test_missing_names_are_warned_of_once(outputs, words):
@@ -206,6 +208,25 @@ def test_get_tracker_without_the_callback_warns_once_and_records_nothing():
     with pytest.warns(UserWarning) as caught:
         trainer = fit([0, 1], Callback(), module=Scripted(step))
     assert len(ours(caught)) == 1 and trainer.logger.rows == []
+
+
+def test_the_group_size_also_serves_the_modules_own_calls():
+    module = Scripted(lambda module, _: get_tracker(module).record_rewards([0, 0, 0, 1]))
+    logger = fit([0], RLMetricsCallback(group_size=2), module=module).logger
+    assert logger.column("train/pass_at_2") == [0.5]
+
+
+@pytest.mark.filterwarnings("ignore:rlmetrics")
+@pytest.mark.parametrize(("value", "selected", "steps"), [(torch.nan, 1, 1), (-1.0, 0, 3)])
+def test_invalid_logprobs_stop_a_run_and_an_empty_mask_does_not(value, selected, steps):
+    ones = torch.ones(4, 32)
+    outputs = {
+        "trainer_logprobs": value * ones,
+        "sampler_logprobs": -ones,
+        "loss_mask": selected * ones,
+    }
+    callback = RLMetricsCallback(on_mismatch="stop")
+    assert fit([0, 1, 2], callback, module=Scripted(lambda *_: outputs)).global_step == steps
 
 
 def test_the_module_cannot_end_the_callbacks_step():
@@ -263,6 +284,19 @@ def test_on_mismatch(mode, steps, warned):
 def test_the_summary_respects_a_quiet_trainer(capsys, bar, summary):
     fit([1000, 234], RLMetricsCallback(summary=summary), enable_progress_bar=bar)
     assert ("1,234 in 2 samples" in capsys.readouterr().out) == (bar and summary)
+
+
+def test_the_summary_remembers_alarms_and_diagnose_outlasts_a_step_without_logprobs():
+    def step(module, name):
+        return name and (batch := real_rollout(name)) | {"generation_mask": batch["mask"]}
+
+    callback = RLMetricsCallback()
+    with pytest.warns(UserWarning, match="shifted"):
+        fit(
+            ["shifted__early", "shifted__early", "exact__fp32", ""], callback, module=Scripted(step)
+        )
+    assert callback.tracker.diagnose().cause == "exact"
+    assert "shifted (error) in 2 of the steps" in callback.tracker.summary()
 
 
 def test_weights_and_random_state_are_the_same_with_and_without_it():

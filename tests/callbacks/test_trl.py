@@ -181,6 +181,18 @@ def test_evaluation_is_paused_rows_merge_and_a_resume_goes_on(model):
     assert last[OURS + "cumulative_tokens"] == total
 
 
+def test_an_interrupted_run_leaves_nothing_in_the_next(model):
+    rewards = iter([9.0, 9.0, None, 1.0, 1.0, 1.0])
+
+    def reward(completions, **kwargs):
+        return [float(next(rewards))] * len(completions)
+
+    trainer = make(model, rewards=[reward], max_steps=3, logging_steps=3)
+    with pytest.raises(TypeError):
+        trainer.train()
+    assert [row[OURS + "reward"] for row in rows_of(trainer)] == [0.5]
+
+
 def test_it_changes_no_weight(model):
     trainers = []
     for kind in (Trainer, trl.GRPOTrainer):

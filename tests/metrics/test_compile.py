@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from rlmetrics import LogprobMismatch
+from rlmetrics import LogprobMismatch, RLTracker
 from tests.support import reference
 from tests.support.data import arguments, assert_same, computed, rollout
 from tests.support.ranks import run_python
@@ -44,3 +44,20 @@ print(f"{metric.compute()['js_divergence_error']:.4f}")
     output = run_python("-W", "always::UserWarning", "-c", code, **env)
     assert output.count("failed, so it runs eagerly. ") == 1
     assert "4.3069" in output
+
+
+def test_recording_inside_the_users_compiled_step():
+    tracker, metric = RLTracker(prefix=""), LogprobMismatch()
+
+    @torch.compile(backend="aot_eager")
+    def step(logprobs):
+        with tracker.phase("training"):
+            doubled = 2 * logprobs
+        tracker.record_logprobs(doubled, logprobs)
+        tracker.record_rewards(logprobs.sum(1))
+        metric(doubled, logprobs)
+        return tracker.step()
+
+    for length in range(2, 14):
+        assert step(-torch.ones(2, length))["compared_tokens"] == 2 * length
+    assert metric.compute()["logprob_diff_mean"] == -1

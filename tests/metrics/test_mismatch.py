@@ -88,6 +88,14 @@ def test_pearson_holds_for_a_converged_policy_and_is_absent_for_a_constant():
     assert "prob_pearson" not in computed(LogprobMismatch(), t, torch.full_like(s, -0.3))
 
 
+def test_a_tiny_gap_between_probabilities_keeps_its_digits():
+    s = -1e-3 * torch.rand(100)
+    t = s - 1e-7
+    expected = (t.double().exp() - s.double().exp()).abs().mean().item()
+    found = computed(LogprobMismatch(), t, s)["prob_abs_diff_mean"]
+    assert found == pytest.approx(expected, rel=1e-5, abs=0)
+
+
 def test_a_row_of_a_million_tokens():
     s = torch.full((1, 1_000_003), -1.0)
     found = computed(LogprobMismatch(), s - 0.013, s)

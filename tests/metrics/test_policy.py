@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlmetrics import PolicyStats
-from tests.support.data import arguments, assert_same, computed, rollout
+from tests.support.data import arguments, assert_same, computed, numbers, rollout, take
 
 
 @pytest.mark.parametrize("form", ["per sample", "column", "per token"])
@@ -69,3 +69,10 @@ def test_invalid_values_are_left_out_and_counted():
 def test_bad_calls(inputs, message):
     with pytest.raises(ValueError, match=message):
         PolicyStats().update(**inputs)
+
+
+def test_a_batch_of_several_blocks():
+    batch, by_rows = rollout(rows=40, length=5000), PolicyStats()
+    for rows in torch.arange(40).split(10):
+        by_rows.update(**arguments("policy", take(batch, rows)))
+    assert_same(computed(PolicyStats(), **arguments("policy", batch)), numbers(by_rows.compute()))

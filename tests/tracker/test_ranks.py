@@ -24,7 +24,7 @@ ROWS_PER_RANK = {1: [24], 2: [4, 20], 3: [16, 0, 8], 4: [0, 4, 12, 8]}
 def _split_one_data_set(rank, size):
     tracker, batch = RLTracker(), rollout()
     with Collectives() as recording:
-        # Each family is dealt to the ranks differently, and each rank has its own order and batch size.
+        # Each family is dealt differently, and each rank has its own order and batch size.
         for index in torch.arange(len(FAMILIES)).roll(rank).tolist():
             mine = torch.arange(24).split(ROWS_PER_RANK[size])[(rank + index // 2) % size]
             for rows in mine.split(4 * (rank + 1)) if len(mine) else ():

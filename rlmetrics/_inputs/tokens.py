@@ -30,8 +30,9 @@ def read_tokens(
     name, shape = _common_shape(given, has_padded_mask)
     device = common_device([*(rows.tensor for rows in given.values()), sample_mask, cu_seqlens])
     samples = Samples(name, shape, device, sample_mask, cu_seqlens)
-    for name, lengths in spans.items():
-        samples.require(name, samples.vector(name, lengths) == samples.spans)
+    if samples.spans is not None:
+        for name, lengths in spans.items():
+            samples.require(name, samples.vector(name, lengths) == samples.spans)
     tensors = {name: torch.atleast_2d(move(rows.tensor, device)) for name, rows in given.items()}
 
     ragged = {name: rows.lengths for name, rows in given.items() if rows.lengths is not None}

@@ -241,6 +241,7 @@ def test_memory_is_flat_over_100_000_steps():
                 tracker.record_rewards(rewards)
         tracker.step()
         if step in (5_000, 100_000):
+            sys._clear_type_cache()  # the interpreter keeps up to 4,096 attribute names in it
             gc.collect()
             blocks.append(sys.getallocatedblocks())
     # One object kept per full record would add 950 blocks, and one per step 95,000.

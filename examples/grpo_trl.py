@@ -10,15 +10,16 @@ from trl import GRPOConfig, GRPOTrainer
 from rlmetrics.callbacks.trl import RLMetricsMixin
 
 QUESTIONS = ["What is a river?", "Name a fruit.", "Who was Mozart?", "Why do cats purr?"]
-MAX_NEW_TOKENS = 24
 
 
 class Trainer(RLMetricsMixin, GRPOTrainer):
     pass
 
 
-def brevity(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
-    return [1 - len(ids) / MAX_NEW_TOKENS for ids in completion_ids]
+def short_words(completions: list[list[dict[str, str]]], **kwargs: Any) -> list[float]:
+    """The share of each answer's words that have at most four letters."""
+    answers = [chat[-1]["content"].split() for chat in completions]
+    return [sum(len(word) <= 4 for word in words) / max(1, len(words)) for words in answers]
 
 
 def main() -> None:
@@ -35,7 +36,7 @@ def main() -> None:
         learning_rate=2e-5,
         per_device_train_batch_size=8,
         num_generations=4,
-        max_completion_length=MAX_NEW_TOKENS,
+        max_completion_length=24,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
@@ -44,9 +45,10 @@ def main() -> None:
     )
     trainer = Trainer(
         model=args.model,
-        reward_funcs=brevity,
+        reward_funcs=short_words,
         args=config,
         train_dataset=Dataset.from_dict({"prompt": chats}),
+        rlmetrics_settings={"pass_threshold": 0.6},
     )
     trainer.train()
     if trainer.is_world_process_zero():

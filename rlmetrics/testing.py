@@ -1,5 +1,6 @@
 """Assertions for parity tests between models, engines and parallel layouts."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -87,7 +88,8 @@ def assert_logprob_parity(
     """Fail unless the diagnosis is `"ok"` and every selected token is valid.
 
     The arguments are those of `rlmetrics.diagnose`. The failure gives the diagnosis and the
-    positions of the worst tokens. On success, the diagnosis is returned.
+    positions of the worst tokens. On success, the diagnosis is returned. If its cause is
+    `"unknown"`, as with under 64 tokens, a fault may hide in a small KL, and it warns of that.
     """
     diagnosis = diagnose(
         trainer_logprobs,
@@ -100,6 +102,8 @@ def assert_logprob_parity(
         kl_bands=kl_bands,
     )
     if diagnosis.severity == "ok" and not diagnosis.evidence["invalid_logprob_tokens"]:
+        if diagnosis.cause == "unknown":
+            warnings.warn(f"rlmetrics: parity rests on the KL alone. {diagnosis}", stacklevel=2)
         return diagnosis
     logprobs = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
     worst = _worst_tokens(read_tokens(logprobs, mask, sample_mask, cu_seqlens))

@@ -48,6 +48,17 @@ def test_thin_or_unfamiliar_data_is_unknown():
     assert (empty.cause, empty.severity) == ("unknown", "warning")
 
 
+@pytest.mark.parametrize("side", ["trainer_logprobs", "sampler_logprobs"])
+@pytest.mark.parametrize("policy_lag", [0, 1])
+@pytest.mark.parametrize("length", [8, 16, 22, 24, 26, 30])
+def test_zero_padding_inside_the_mask_points_to_the_mask(side, policy_lag, length):
+    batch = real_rollout("noise__bf16_sampler")
+    batch[side][:, length:] = 0
+    found = diagnose(**batch, policy_lag=policy_lag)
+    assert found.cause not in ("noise", "stale")
+    assert found.severity == "error" and "padding" in found.message
+
+
 @pytest.mark.parametrize("spoil", [torch.neg, torch.exp, lambda t: t.where(t > -0.05, torch.nan)])
 def test_mostly_invalid_tokens_are_an_error(spoil):
     batch = real_rollout("exact__fp32")

@@ -77,3 +77,9 @@ def test_parity_fails_on_invalid_tokens_and_on_none():
         assert_logprob_parity([-1, -torch.inf], [-1, -2])
     with pytest.raises(AssertionError, match="No valid tokens"):
         assert_logprob_parity([-1.0], [-1.0], [0])
+
+
+def test_parity_warns_when_it_passes_too_few_tokens_to_show_a_fault():
+    trainer = -1 - torch.rand(60)
+    with pytest.warns(UserWarning, match="too few tokens"):
+        assert_logprob_parity(trainer, trainer + 0.05)

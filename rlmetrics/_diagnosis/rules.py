@@ -65,7 +65,7 @@ def _exact(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     largest = keys["logprob_abs_diff_max"]
     if largest > 2e-3 or keys["gen_kl_error"] > 1e-8:
         return None
-    message = "Sampler and trainer agree up to float32 rounding."
+    message = "On these tokens, sampler and trainer agree up to float32 rounding."
     return Finding("exact", message, "", {"logprob_abs_diff_max": largest})
 
 
@@ -74,6 +74,20 @@ def _too_thin(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
         return None
     return Finding(
         "unknown", "There are too few tokens to name a cause.", "Record 500 or more.", {}
+    )
+
+
+def _one_sided_part(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+    """Against a filler of 0, every relative gap is about 1 or more, and all have the same sign."""
+    far = max((gaps.lean(direction, 0.5) for direction in (+1, -1)), key=lambda lean: lean.along)
+    if far.share < 0.97 or far.along < max(2 * ENOUGH_IN_A_GROUP, gaps.tokens / 10):
+        return None
+    return Finding(
+        "unknown",
+        f"{far.along / gaps.tokens:.0%} of the tokens are far apart, all in one direction.",
+        "Check that `mask` leaves out the padding. Then check temperature, filters, penalties and "
+        "greedy decoding.",
+        {"share_far_apart": far.along / gaps.tokens},
     )
 
 
@@ -126,6 +140,7 @@ _RULES: tuple[Callable[[Totals, Keys, Gaps], Finding | None], ...] = (
     sampling_faults.temperature,
     sampling_faults.sampling_filter,
     sampling_faults.temperature_of_flat_model,
+    _one_sided_part,
     _stale,
     _noise,
 )

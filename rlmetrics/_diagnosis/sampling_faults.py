@@ -68,7 +68,7 @@ def sampling_filter(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
                 f"The {side}'s probabilities are higher than the {other}'s for likely and rare "
                 f"tokens alike: top-p, top-k or min-p is renormalised on the {side} only.",
                 "Turn the filter off (top_p=1, no top_k), or apply it on both sides. A "
-                "repetition penalty on one side looks the same.",
+                "repetition penalty on one side, or zero padding inside the mask, looks the same.",
                 {
                     "tokens_moved_one_way": gaps.lean(direction).share,
                     "sampling_importance_ratio": keys["sampling_importance_ratio"],

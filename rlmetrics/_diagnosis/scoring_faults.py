@@ -26,8 +26,8 @@ def shifted(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
         "shifted",
         f"The trainer's log-probs sit one position too {'late' if late < early else 'early'} "
         "relative to the sampler's.",
-        "Check where each side is sliced: the first generated token "
-        "is scored by the logits at the last prompt position.",
+        "Check where each side is sliced: the first generated token is scored by the logits at "
+        "the last prompt position.",
         {"share_of_gap_left_after_shift": left},
     )
 
@@ -64,8 +64,8 @@ def unrelated(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     return Finding(
         "unrelated",
         "The two sides do not score the same tokens.",
-        "Check that the logits are shifted against "
-        "the labels, that rows keep their order, and that both sides hold the same model.",
+        "Check that the logits are shifted against the labels, that rows keep their order, that "
+        "`mask` leaves out the padding, and that both sides hold the same model.",
         {"prob_pearson": correlation, "logprob_abs_diff_mean": gap},
     )
 

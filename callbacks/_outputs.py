@@ -5,10 +5,8 @@ from collections.abc import Collection, Mapping
 from numbers import Number
 from typing import Any
 
-import torch
-
 from rlmetrics import _checks
-from rlmetrics._inputs.convert import move, to_rows, to_tensor
+from rlmetrics._inputs.tokens import RightPadded
 from rlmetrics._tracking.tracker import RLTracker
 
 _PROMPT = ("prompt_mask", "prompt_lengths")
@@ -52,7 +50,8 @@ class OutputReader:
             if (value := outputs.get(theirs)) is not None
             and (ours == "policy_lag" or not _is_scalar(value))
         }
-        self._seen, self._found = list(outputs), list(found)
+        self._seen = [name for name, value in outputs.items() if value is not None]
+        self._found = list(found)
         wanted = [family for family in _NEEDS if family not in skip and not self._lacks(family)]
 
         def pick(*names: str) -> dict[str, Any]:
@@ -125,8 +124,4 @@ def _loss_mask(found: Mapping[str, Any]) -> Any:
     mask = found.get("loss_mask", found.get("generation_mask"))
     if mask is not None or "generation_lengths" not in found or "cu_seqlens" in found:
         return mask
-    # Lengths alone describe right-padded generations.
-    lengths = to_tensor("generation_lengths", found["generation_lengths"])
-    logprobs = to_rows("trainer_logprobs", found["trainer_logprobs"]).tensor
-    positions = torch.arange(logprobs.shape[-1], device=logprobs.device)
-    return positions < move(lengths, logprobs.device)[..., None]
+    return RightPadded(found["generation_lengths"])

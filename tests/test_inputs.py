@@ -177,3 +177,9 @@ def test_bad_values_are_reported_at_the_end_and_the_rest_is_kept(family, name, v
 def test_bad_offsets(cu_seqlens):
     with pytest.raises(ValueError, match="cu_seqlens"):
         computed(LogprobMismatch(), torch.zeros(4), torch.zeros(4), cu_seqlens=cu_seqlens)
+
+
+@pytest.mark.parametrize(("prompt", "message"), [(5, "single number"), ([5], r"\[2\].*\[1\]")])
+def test_one_length_does_not_serve_a_batch(prompt, message):
+    with pytest.raises(ValueError, match=message):
+        METRICS["tokens"]().update(prompt_lengths=prompt, generation_lengths=[3, 3])

@@ -102,7 +102,6 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor
     if tensor.device.type == "cpu" and device.type == "cuda":
         # Always a copy: the caller may reuse a pinned buffer before the transfer has run.
-        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(
-            tensor
-        )
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        tensor = pinned.copy_(tensor)
     return tensor.to(device, non_blocking=device.type != "cpu")

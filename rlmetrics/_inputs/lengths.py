@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from rlmetrics._inputs.convert import common_device, to_rows, to_tensor
@@ -38,7 +37,9 @@ def read_lengths(
         samples = Samples(f"{part}_mask", first.shape, device, sample_mask, cu_seqlens)
     else:  # lengths are per sample already, so packing changes nothing
         part, first = next(iter(lengths.items()))
-        samples = Samples(f"{part}_lengths", torch.atleast_1d(first).shape, device, sample_mask)
+        if not first.ndim:
+            raise ValueError(f"`{part}_lengths` is a single number. Pass one length per sample.")
+        samples = Samples(f"{part}_lengths", first.shape, device, sample_mask)
 
     counts = {part: samples.lengths(f"{part}_lengths", value) for part, value in lengths.items()}
     packed = samples.segments is not None

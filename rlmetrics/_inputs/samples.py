@@ -34,8 +34,8 @@ def _explain(name: str) -> str:
     if name == "cu_seqlens":
         return "must start at 0, never fall, and end within the packed row."
     return (
-        "had a row whose length does not fit the mask or `cu_seqlens`. Give one value per "
-        "selected token, or one per slot from the start of the row."
+        "had a row whose length does not fit the mask, `generation_lengths` or `cu_seqlens`. Give "
+        "one value per selected token, or one per slot from the start of the row."
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlmetrics._inputs.convert import Rows, common_device, move, to_rows
+from rlmetrics._inputs.convert import Data, Rows, common_device, move, to_rows, to_tensor
 from rlmetrics._inputs.samples import Samples
 
 
@@ -18,11 +18,22 @@ class TokenBatch(NamedTuple):
     samples: Samples
 
 
+class RightPadded(NamedTuple):
+    """Stands for the mask that selects each row's first `generation_lengths` slots."""
+
+    generation_lengths: Any
+
+
 def read_tokens(
     values: Mapping[str, Any], mask: Any, sample_mask: Any = None, cu_seqlens: Any = None
 ) -> TokenBatch:
     """Read arguments that hold one value per token. A flat argument is one row."""
     given = {name: to_rows(name, value) for name, value in values.items()}
+    ends = None
+    if isinstance(mask, RightPadded):
+        ends = to_tensor("generation_lengths", mask.generation_lengths)
+        first = next(iter(given.values())).tensor
+        mask = _prefixes(ends, torch.atleast_1d(first).shape[-1], common_device([first, ends]))
     if mask is not None:
         given["mask"] = to_rows("mask", mask)
     spans = {} if cu_seqlens is None else _pack_ragged(given)
@@ -30,6 +41,8 @@ def read_tokens(
     name, shape = _common_shape(given, has_padded_mask)
     device = common_device([*(rows.tensor for rows in given.values()), sample_mask, cu_seqlens])
     samples = Samples(name, shape, device, sample_mask, cu_seqlens)
+    if ends is not None:
+        samples.require(next(iter(values)), samples.vector("generation_lengths", ends) <= shape[1])
     if samples.spans is not None:
         for name, lengths in spans.items():
             samples.require(name, samples.vector(name, lengths) == samples.spans)
@@ -95,9 +108,9 @@ def _common_shape(given: Mapping[str, Rows], has_padded_mask: bool) -> tuple[str
     return first, shape
 
 
-def _prefixes(lengths: list[int], width: int, device: torch.device) -> Tensor:
-    ends = move(torch.tensor(lengths, dtype=torch.int64, device="cpu"), device)
-    return torch.arange(width, device=device) < ends[:, None]
+def _prefixes(lengths: Data, width: int, device: torch.device) -> Tensor:
+    ends = move(to_tensor("lengths", lengths), device)
+    return torch.arange(width, device=device) < ends[..., None]
 
 
 def _place(name: str, values: Tensor, lengths: list[int], mask: Tensor, samples: Samples) -> Tensor:

@@ -82,10 +82,8 @@ class LogprobMismatch(MergeableMetric):
         found = {} if policy_lag is None else _lag_sums(policy_lag, samples)
         padded = None if prompt_mask is None else _is_padded(prompt_mask, samples)
         if selected.numel():
-            tiles, dtype = (
-                Tiles(selected, fixed_width=self._compile),
-                working_dtype(*values.values()),
-            )
+            tiles = Tiles(selected, fixed_width=self._compile)
+            dtype = working_dtype(*values.values())
             trainer, sampler = (tiles.cut(side).to(dtype) for side in values.values())
             segments = None if samples.segments is None else tiles.cut(samples.segments)
             found |= mismatch_sums(

@@ -67,9 +67,8 @@ class RewardStats(MergeableMetric):
         samples = Samples("rewards", rewards.shape, device, sample_mask)
         rewards = samples.vector("rewards", rewards)
         # Compared in the rewards' own precision, where 0.1 is not above a threshold of 0.1.
-        passed = (
-            rewards if rewards.is_floating_point() else rewards.double()
-        ) > self.pass_threshold
+        rewards = rewards if rewards.is_floating_point() else rewards.double()
+        passed = rewards > self.pass_threshold
         rewards = rewards.double()
 
         valid = samples.keep & is_finite(rewards)

@@ -156,6 +156,12 @@ def test_names_scalars_and_families_that_the_module_recorded():
     assert "train/truncation_rate" not in row
 
 
+def test_generation_lengths_beyond_the_logprobs_are_refused():
+    outputs = tokens(3) | dict.fromkeys(("trainer_logprobs", "sampler_logprobs"), -torch.ones(1, 2))
+    with pytest.raises(ValueError, match=r"`trainer_logprobs`.*`generation_lengths`"):
+        fit([0], module=Scripted(lambda module, batch: outputs))
+
+
 @pytest.mark.parametrize(
     ("outputs", "words"),
     [

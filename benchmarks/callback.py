@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils.data import DataLoader
 
-from benchmarks.measure import medians, show
+from benchmarks.measure import medians, operator_calls, show
 from benchmarks.recording import rollout
 from benchmarks.reporting import QUIET
 from rlmetrics import RLTracker
@@ -67,7 +67,7 @@ def profile(device: str) -> None:
         "diagnose": tracker.diagnose,
     }
     for name, median in zip(parts, medians(*parts.values(), rounds=300), strict=True):
-        show(f"of which `{name}`", f"{median * 1e3:.2f} ms")
+        show(f"of which `{name}`", f"{median * 1e3:.2f} ms, {operator_calls(parts[name])} calls")
 
 
 def share_of_a_real_step(device: str, steps: int = 3) -> None:

@@ -1,12 +1,14 @@
-"""Timing, and the printing of results."""
+"""Timing, counting, and the printing of results."""
 
 import logging
 import statistics
 import time
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def quieten() -> None:
@@ -30,6 +32,21 @@ def medians(*works: Callable[[], object], rounds: int) -> list[float]:
     """Each work's median seconds. They take turns, so that a slow spell hits all alike."""
     times = [[seconds(work) for work in works] for _ in range(rounds + 2)][2:]
     return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+class _Counter(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not func.is_view and "empty" not in str(func)
+        return func(*args, **(kwargs or {}))
+
+
+def operator_calls(work: Callable[[], object]) -> int:
+    """Count the tensor operators that compute something, so not views or allocations."""
+    with _Counter() as counter:  # type: ignore[no-untyped-call]
+        work()
+    return int(counter.count)
 
 
 def show(work: str, result: str, target: str = "", met: bool = True) -> None:

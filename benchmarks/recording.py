@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
-from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics.functional.regression import jensen_shannon_divergence
 
 import rlmetrics
-from benchmarks.measure import medians, show, show_speedup
+from benchmarks.measure import medians, operator_calls, show, show_speedup
 from benchmarks.peers import nemo_metrics, verl_metrics
 
 VOCABULARY = 49_152
@@ -102,22 +101,12 @@ def _peak_bytes(work: Any, device: str) -> int:
     return int(torch.tensor([event.nbytes() for event in changes]).cumsum(0).max())
 
 
-class _Operators(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += not func.is_view and "empty" not in str(func)
-        return func(*args, **(kwargs or {}))
-
-
 def operators() -> None:
     """Meta tensors take the accelerator's path, so this counts the kernels a GPU would launch."""
     for rows, length in ((64, 4096), (512, 8192)):
-        metric, inputs = rlmetrics.LogprobMismatch(), rollout(rows, length, "meta")
-        with _Operators() as calls:  # type: ignore[no-untyped-call]
-            metric.update(**inputs)
-        show(f"operator calls on a GPU's path, eager, `[{rows}, {length}]`", str(calls.count))
+        update = rlmetrics.LogprobMismatch().update
+        calls = operator_calls(functools.partial(update, **rollout(rows, length, "meta")))
+        show(f"operator calls on a GPU's path, eager, `[{rows}, {length}]`", str(calls))
     logits = torch.empty(512, VOCABULARY, device="meta")
-    with _Operators() as calls:  # type: ignore[no-untyped-call]
-        rlmetrics.LogitDivergence().update(logits, logits)
-    show(f"the same for `LogitDivergence`, 512 x {VOCABULARY:,}", str(calls.count))
+    calls = operator_calls(functools.partial(rlmetrics.LogitDivergence().update, logits, logits))
+    show(f"the same for `LogitDivergence`, 512 x {VOCABULARY:,}", str(calls))

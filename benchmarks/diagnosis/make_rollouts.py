@@ -3,8 +3,8 @@
     python -m benchmarks.diagnosis.make_rollouts {tune,held_out} [--out DIR]
 
 The two splits share no model, seed, temperature or filter setting. Develop rules on `tune`; after
-a change that `held_out` prompted, give it a new seed.
-Every fault lies on top of a sampler with reduced precision.
+a change that `held_out` prompted, give it a new seed. Every fault lies on top of a sampler with
+reduced precision.
 """
 
 import argparse

@@ -2,7 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements/pins.txt
+# pip compiles on one core. Some packages hold files for other Pythons, which fail to compile.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 
 .PHONY: demo test lint bench clean
 
@@ -30,10 +32,12 @@ $(BIN)/python:
 
 $(VENV)/.demo: pyproject.toml requirements/pins.txt | $(BIN)/python
 	$(INSTALL) --editable '.[plot]'
+	$(COMPILE)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.demo requirements/dev.txt
 	$(INSTALL) --requirement requirements/dev.txt
+	$(COMPILE)
 	touch $@
 
 # Only verl's source is read, so its many dependencies are left out.

@@ -34,22 +34,24 @@ def diagnose_totals(
     evidence: dict[str, float] = {"compared_tokens": int(tokens), "invalid_logprob_tokens": invalid}
     left_out = f" {invalid:,} invalid tokens were left out." if invalid else ""
     mostly_invalid = invalid >= max(tokens, ENOUGH_TOKENS / 2)
-    spoilt = (
-        f"{invalid:,} of {tokens + invalid:,} tokens are invalid. Check for NaN in either model, "
-        "and that both sides are log-probs: not losses, probabilities or logits."
-    )
-    if mostly_invalid and not tokens:
-        return Diagnosis("unknown", "error", evidence, spoilt)
-    if not tokens:
+    finding = None
+    if tokens:
+        gaps = Gaps.from_table(totals["gap_table"])
+        finding = next(found for rule in _RULES if (found := rule(totals, keys, gaps)))
+        evidence["gen_kl_error"] = keys["gen_kl_error"]
+
+    # A filter in the trainer makes the tokens that it cuts invalid. Otherwise the rest says little.
+    if mostly_invalid and (finding is None or finding.cause != "sampling_filter"):
+        message = (
+            f"{invalid:,} of {tokens + invalid:,} tokens are invalid. Check for NaN in either "
+            "model, and that both sides are log-probs: not losses, probabilities or logits."
+        )
+        return Diagnosis("unknown", "error", evidence, message)
+    if finding is None:
         message = "No valid tokens were compared. Check the mask, and that both are log-probs."
         return Diagnosis("unknown", "warning", evidence, message + left_out)
 
-    gaps = Gaps.from_table(totals["gap_table"])
-    finding = next(found for rule in _RULES if (found := rule(totals, keys, gaps)))
-    kl = evidence["gen_kl_error"] = keys["gen_kl_error"]
-    # A filter in the trainer makes the tokens that it cuts invalid. Otherwise the rest says little.
-    if mostly_invalid and finding.cause != "sampling_filter":
-        return Diagnosis("unknown", "error", evidence, spoilt)
+    kl = keys["gen_kl_error"]
     graded: Severity = "ok" if kl <= kl_bands[0] else "warning" if kl <= kl_bands[1] else "error"
     severity = _SEVERITY.get(finding.cause, graded)
     if finding.cause == "outliers" and kl > _ROUTINE_OUTLIER_KL:

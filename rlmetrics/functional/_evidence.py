@@ -40,9 +40,10 @@ def evidence_sums(
 
     `padded` says for each sample whether its prompt was padded, if that is known.
     """
-    if padded is not None:  # per token if the row is packed, and else per tile
-        per_tile = padded[:, None].expand(-1, tiles.per_row).reshape(-1, 1)
-        padded = per_tile if segments is None else padded[segments]
+    if padded is not None and segments is not None:
+        padded = padded[segments]  # per token
+    elif padded is not None:
+        padded = padded[:, None].expand(-1, tiles.per_row).reshape(-1, 1)  # per tile
     chosen = tiles.sample(SAMPLE_TOKENS, None if padded is None else padded[:, 0])
     trainer, sampler, valid = keep_valid(*(take(x, chosen) for x in (trainer, sampler, tiles.mask)))
     gap, p, q = trainer - sampler, trainer.exp(), sampler.exp()

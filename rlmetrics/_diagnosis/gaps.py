@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from rlmetrics.functional._evidence import FIRST_EXPONENT, LEVELS
-from rlmetrics.functional._histograms import Counts
+from rlmetrics._kernels.evidence import FIRST_EXPONENT, LEVELS
+from rlmetrics._kernels.histograms import Counts
 
 LEVEL_STARTS = [2.0 ** (FIRST_EXPONENT + level) for level in range(LEVELS)]
 ENOUGH_TOKENS = 64

@@ -4,8 +4,8 @@ import math
 
 from rlmetrics._diagnosis.gaps import ENOUGH_IN_A_GROUP, ENOUGH_TOKENS, Gaps
 from rlmetrics._diagnosis.result import Finding, Keys
+from rlmetrics._kernels.histograms import JS_CENTRES, js_of_worst
 from rlmetrics._state import Totals
-from rlmetrics.functional._histograms import JS_CENTRES, js_of_worst
 
 
 def _gap_after_shift(totals: Totals) -> float | None:

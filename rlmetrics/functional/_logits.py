@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlmetrics.functional._logprobs import LOGPROB_FLOOR
-from rlmetrics.functional._tensors import blocks, require_same_shape, working_dtype
+from rlmetrics._kernels.gaps import LOGPROB_FLOOR
+from rlmetrics._kernels.tensors import blocks, require_same_shape, working_dtype
 
 # Logits per block: small enough for a CPU's cache, large enough to keep a GPU busy.
 _CPU_BLOCK = 1 << 19

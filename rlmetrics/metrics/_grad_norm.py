@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from rlmetrics import _checks
 from rlmetrics._inputs.convert import common_device, move
 from rlmetrics._inputs.gradients import local_gradients
+from rlmetrics._kernels.tensors import working_dtype
 from rlmetrics._state import Layout, Totals
-from rlmetrics.functional._tensors import working_dtype
 from rlmetrics.metrics._base import ScalarMetric
 from rlmetrics.metrics._values import Values
 

@@ -8,9 +8,9 @@ import torch
 from rlmetrics import _checks
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.tokens import read_tokens
+from rlmetrics._kernels.gaps import gap_terms, keep_valid
+from rlmetrics._kernels.tensors import block_size, blocks
 from rlmetrics._state import Layout, Totals
-from rlmetrics.functional._logprobs import gap_terms, keep_valid
-from rlmetrics.functional._tensors import block_size, blocks
 from rlmetrics.metrics._base import ScalarMetric
 from rlmetrics.metrics._values import Values, ratio
 

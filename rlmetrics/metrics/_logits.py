@@ -6,9 +6,9 @@ from torch import Tensor
 
 from rlmetrics._inputs.convert import Data, common_device, move, to_tensor
 from rlmetrics._inputs.tokens import read_tokens
+from rlmetrics._kernels.tensors import is_finite, masked_max, masked_sum, require_same_shape
 from rlmetrics._state import Layout, Totals
 from rlmetrics.functional import logit_divergence
-from rlmetrics.functional._tensors import is_finite, masked_max, masked_sum, require_same_shape
 from rlmetrics.metrics._base import MergeableMetric
 from rlmetrics.metrics._values import Count, Values, extreme, ratio
 

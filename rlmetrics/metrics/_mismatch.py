@@ -13,12 +13,12 @@ from rlmetrics._diagnosis.rules import diagnose_totals
 from rlmetrics._inputs.convert import Data, to_rows, to_tensor
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._inputs.tokens import read_tokens
+from rlmetrics._kernels.evidence import EVIDENCE, GAP_TABLE, evidence_sums
+from rlmetrics._kernels.histograms import JS_BINS, js_of_worst
+from rlmetrics._kernels.mismatch import SUMS, mismatch_sums
+from rlmetrics._kernels.tensors import masked_max, masked_sum, working_dtype
+from rlmetrics._kernels.tiles import Tiles
 from rlmetrics._state import Layout, Totals
-from rlmetrics.functional._evidence import EVIDENCE, GAP_TABLE, evidence_sums
-from rlmetrics.functional._histograms import JS_BINS, js_of_worst
-from rlmetrics.functional._mismatch import SUMS, mismatch_sums
-from rlmetrics.functional._tensors import masked_max, masked_sum, working_dtype
-from rlmetrics.functional._tiles import Tiles
 from rlmetrics.metrics._base import MergeableMetric
 from rlmetrics.metrics._js_divergence import js_values
 from rlmetrics.metrics._mismatch_plot import plot_mismatch

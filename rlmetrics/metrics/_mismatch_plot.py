@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from rlmetrics._kernels.histograms import JS_EDGES
 from rlmetrics._state import Totals
-from rlmetrics.functional._histograms import JS_EDGES
 from rlmetrics.metrics._values import Values
 
 _BANDS = {"rare": "under 0.01", "mid": "0.01 to 0.5", "likely": "0.5 and above"}

@@ -9,9 +9,8 @@ from torch import Tensor
 from rlmetrics import _checks
 from rlmetrics._inputs.convert import Data, to_rows
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
-from rlmetrics._state import Layout, Totals
-from rlmetrics.functional._logprobs import gap_terms, keep_valid
-from rlmetrics.functional._tensors import (
+from rlmetrics._kernels.gaps import gap_terms, keep_valid
+from rlmetrics._kernels.tensors import (
     block_size,
     blocks,
     is_finite,
@@ -20,6 +19,7 @@ from rlmetrics.functional._tensors import (
     masked_spread,
     masked_sum,
 )
+from rlmetrics._state import Layout, Totals
 from rlmetrics.metrics._base import MergeableMetric
 from rlmetrics.metrics._values import Values, extreme, mean_and_std, ratio
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from rlmetrics import _checks
 from rlmetrics._inputs.convert import Data, common_device, to_tensor
 from rlmetrics._inputs.samples import Samples
+from rlmetrics._kernels.tensors import is_finite, masked_max, masked_min, masked_spread
 from rlmetrics._state import Layout, Totals
-from rlmetrics.functional._tensors import is_finite, masked_max, masked_min, masked_spread
 from rlmetrics.metrics._base import MergeableMetric
 from rlmetrics.metrics._values import Values, extreme, mean_and_std, ratio
 

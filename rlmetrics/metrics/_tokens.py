@@ -7,8 +7,8 @@ from torch import Tensor
 
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.lengths import LengthBatch, read_lengths
+from rlmetrics._kernels.tensors import masked_max, masked_min
 from rlmetrics._state import Layout, Totals
-from rlmetrics.functional._tensors import masked_max, masked_min
 from rlmetrics.metrics._base import MergeableMetric
 from rlmetrics.metrics._values import Count, Values, extreme_count, ratio
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlmetrics import JSDivergence, LogprobMismatch
-from rlmetrics.functional import _histograms
+from rlmetrics._kernels import histograms
 from tests.support import reference
 from tests.support.data import arguments, assert_same, computed, numbers, rollout, take
 
@@ -180,5 +180,5 @@ def test_skipping_empty_tiles_changes_nothing(length):
 
 
 def test_the_gpus_way_of_counting_bins_gives_the_same_counts():
-    bins = _histograms.js_bin(torch.cat([torch.zeros(3), (9 * torch.rand(999) - 1).exp()]))
-    assert _histograms._count_by_scatter(bins.long()).equal(_histograms.count_js_bins(bins))
+    bins = histograms.js_bin(torch.cat([torch.zeros(3), (9 * torch.rand(999) - 1).exp()]))
+    assert histograms._count_by_scatter(bins.long()).equal(histograms.count_js_bins(bins))

@@ -8,9 +8,9 @@ import math
 import torch
 from torch import Tensor
 
-from rlmetrics.functional._logprobs import keep_valid
-from rlmetrics.functional._tensors import below
-from rlmetrics.functional._tiles import Tiles, take
+from rlmetrics._kernels.gaps import keep_valid
+from rlmetrics._kernels.tensors import below
+from rlmetrics._kernels.tiles import Tiles, take
 
 SAMPLE_TOKENS = 1 << 13
 

@@ -51,12 +51,15 @@ class Tiles:
         wanted = tokens // self.width
         if len(self.mask) <= wanted:
             return slice(None)
-        # Steps of the golden ratio scatter evenly, and leave the random state alone.
+        # The tiles with the highest scores are taken. A score starts as a scatter in [0, 1), from
+        # steps of the golden ratio, which leave the random state alone. Each bonus outweighs all
+        # the later ones: being reserved, holding tokens, being marked.
+        reserved, used, is_marked = 8, 4, 2
         steps = torch.arange(len(self.mask), dtype=torch.float64, device=self.mask.device)
-        score = (steps * 0.6180339887498949).frac_().add_(self._is_used, alpha=4)
+        score = (steps * 0.6180339887498949).frac_().add_(self._is_used, alpha=used)
         if marked is not None:
-            score.index_fill_(0, score.add(marked, alpha=-2).topk(wanted // 4).indices, 8)
-            score.add_(marked, alpha=2)
+            best_unmarked = score.add(marked, alpha=-is_marked).topk(wanted // 4).indices
+            score.index_fill_(0, best_unmarked, reserved).add_(marked, alpha=is_marked)
         return score.topk(wanted).indices
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from rlmetrics._compile import Compiled
-from rlmetrics.functional._histograms import count_js_bins, js_bin, js_histogram
-from rlmetrics.functional._logprobs import gap_terms, keep_valid
-from rlmetrics.functional._tensors import below, block_size
-from rlmetrics.functional._tiles import Tiles, take
+from rlmetrics._kernels.gaps import gap_terms, keep_valid
+from rlmetrics._kernels.histograms import count_js_bins, js_bin, js_histogram
+from rlmetrics._kernels.tensors import below, block_size
+from rlmetrics._kernels.tiles import Tiles, take
 
 _CENTRED = ("pp", "qq", "pq")
 _TERMS = (

@@ -1,0 +1,1 @@
+"""Private tensor maths behind the families and `functional`. Nothing here waits for a device."""

@@ -106,15 +106,17 @@ def assert_logprob_parity(
             warnings.warn(f"rlmetrics: parity rests on the KL alone. {diagnosis}", stacklevel=2)
         return diagnosis
     logprobs = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
-    worst = _worst_tokens(read_tokens(logprobs, mask, sample_mask, cu_seqlens))
+    worst = _worst_tokens(read_tokens(logprobs, mask, sample_mask, cu_seqlens), cu_seqlens)
     reason = "some log-probs are invalid. The rest: " if diagnosis.severity == "ok" else ""
     raise AssertionError("\n".join([f"Sampler and trainer disagree: {reason}{diagnosis}", *worst]))
 
 
-def _worst_tokens(batch: TokenBatch) -> list[str]:
+def _worst_tokens(batch: TokenBatch, cu_seqlens: Data | None) -> list[str]:
     trainer, sampler = (values[batch.mask].double() for values in batch.values.values())
     gaps = (trainer - sampler).abs().where(valid_logprobs(trainer, sampler), torch.inf)
     positions = batch.mask.nonzero()
+    if cu_seqlens is None and batch.samples.segments is not None:  # the caller passed ragged rows
+        positions = torch.stack(batch.samples.locate(), dim=-1)[batch.mask]
     lines = [
         f"  {positions[i].tolist()}: trainer {trainer[i]:.4f}, sampler {sampler[i]:.4f}"
         for i in gaps.topk(min(_WORST_SHOWN, len(gaps))).indices

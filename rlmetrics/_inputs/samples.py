@@ -1,12 +1,14 @@
 """The samples of one call: how many there are, which count, and which tokens belong to each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlmetrics._inputs.convert import move, to_tensor
+from rlmetrics._devices import move
+from rlmetrics._inputs.convert import to_tensor
+from rlmetrics._inputs.ragged import Ragged, describe_shape, row_of_each_slot
 
 
 class RefusedInputError(ValueError):
@@ -56,19 +58,22 @@ class Samples:
     def __init__(
         self,
         name: str,
-        shape: torch.Size,
+        shape: Sequence[int | None],
         device: torch.device,
         sample_mask: Any = None,
         cu_seqlens: Any = None,
     ) -> None:
-        """Take the number of samples from `cu_seqlens`, else from argument `name` of `shape`."""
+        """Take the number of samples from `cu_seqlens`, else from argument `name` of `shape`.
+
+        A width of `None` is one that only the device knows.
+        """
         self.device = device
         self.faults: dict[str, Tensor] = {}
         self.segments: Tensor | None = None
         self.spans: Tensor | None = None
         self._within: Tensor | None = None
-        self._source = f"`{name}` has shape {list(shape)}"
-        self.count = shape[0]
+        self._source = f"`{name}` has {describe_shape(shape)}"
+        self.count = shape[0] or 0
         if cu_seqlens is not None:
             self._unpack(shape, to_tensor("cu_seqlens", cu_seqlens))
         self.keep = torch.ones(self.count, dtype=torch.bool, device=device)
@@ -76,8 +81,8 @@ class Samples:
         if self._drops_rows:
             self.keep = self.flags("sample_mask", sample_mask)
 
-    def _unpack(self, shape: torch.Size, bounds: Tensor) -> None:
-        if len(shape) != 2 or shape[0] != 1:
+    def _unpack(self, shape: Sequence[int | None], bounds: Tensor) -> None:
+        if len(shape) != 2 or shape[0] != 1 or shape[1] is None:
             raise ValueError(
                 f"With `cu_seqlens`, tokens are packed in one row, but {self._source}. Pass shape "
                 "[total] or [1, total], or leave `cu_seqlens` out."
@@ -88,6 +93,8 @@ class Samples:
                 "to the number of packed tokens."
             )
         bounds = move(bounds, self.device)
+        if bounds.itemsize < 4:  # its differences and comparisons would wrap or round
+            bounds = bounds.double()
         self.count = len(bounds) - 1
         self._source = f"`cu_seqlens` describes {self.count} samples"
         self.spans = bounds.diff()
@@ -98,17 +105,43 @@ class Samples:
         self.segments = torch.searchsorted(bounds[1:-1].long().contiguous(), positions, right=True)
         self._within = positions < bounds[-1]
 
+    def pack(self, lengths: Tensor, slots: int) -> None:
+        """Lay the samples end to end in one row of `slots`, as `cu_seqlens` would."""
+        self.spans = move(lengths, self.device)
+        self.segments = row_of_each_slot(self.spans, slots)[None]
+        self._within = torch.arange(slots, device=self.device)[None] < self.spans.sum()
+
+    def locate(self) -> tuple[Tensor, Tensor]:
+        """Return each packed slot's sample, and its position within that sample."""
+        assert self.segments is not None and self.spans is not None
+        spans = self.spans.long()
+        slots = torch.arange(self.segments.shape[1], device=self.device)
+        return self.segments, slots - (spans.cumsum(0) - spans)[self.segments]
+
+    def admit(self, name: str, rows: Ragged) -> None:
+        """Take over the fault that reading ragged rows may have found on the device."""
+        if rows.overflows is not None:
+            self.refuse_if(name, move(rows.overflows, self.device))
+
+    def join(self, name: str, rows: Ragged) -> Tensor:
+        """Lay ragged rows out as `[1, slots]`, where each must fill its sample's span."""
+        assert self.spans is not None
+        self.require(name, rows.or_missing(self.vector(name, rows.lengths) == self.spans))
+        return rows.at(*self.locate()) if self.count else move(rows.values, self.device)[None]
+
     def require(self, name: str, holds: Tensor) -> None:
         """Refuse the call, once the device is read, unless `holds` for every kept sample."""
-        self._flag(name, (~holds & self.keep).any())
+        self.refuse_if(name, (~holds & self.keep).any())
 
-    def _flag(self, name: str, fault: Tensor) -> None:
+    def refuse_if(self, name: str, fault: Tensor) -> None:
+        """Refuse the call, once the device is read, if the bool scalar `fault` is true."""
         self.faults[name] = fault | self.faults[name] if name in self.faults else fault
 
-    def require_rows(self, name: str, shape: torch.Size) -> None:
+    def require_rows(self, name: str, shape: Sequence[int | None]) -> None:
         if len(shape) == 0 or shape[0] != self.count:
             raise ValueError(
-                f"`{name}` has shape {list(shape)}, but {self._source}. Pass one row per sample."
+                f"`{name}` has {describe_shape(shape)}, but {self._source}. Pass one row per "
+                "sample."
             )
 
     def vector(self, name: str, value: Any) -> Tensor:
@@ -138,7 +171,7 @@ class Samples:
         mask = move(mask, self.device)
         if mask.dtype != torch.bool and mask.numel():
             if packed:
-                self._flag(name, self.select((mask != 0) & (mask != 1)).any())
+                self.refuse_if(name, self.select((mask != 0) & (mask != 1)).any())
             elif mask.is_floating_point():
                 self.require(name, (mask - 1).mul_(mask).abs_().amax(1) == 0)
             else:

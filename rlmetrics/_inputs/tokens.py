@@ -1,17 +1,36 @@
-"""Per-token arguments, lined up with each other and with their mask."""
+"""Per-token arguments, lined up with each other and with their mask.
+
+Ragged arguments take the form of the padded or packed ones beside them. If there are none, they
+become one packed row, so that a single long sample does not widen all the others.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlmetrics._inputs.convert import Data, Rows, common_device, move, to_rows, to_tensor
+from rlmetrics._devices import common_device, move
+from rlmetrics._inputs.convert import from_column, to_tensor
+from rlmetrics._inputs.ragged import Ragged, Rows, stored
+from rlmetrics._inputs.rows import from_list, to_rows
 from rlmetrics._inputs.samples import Samples
+from rlmetrics._inputs.shapes import (
+    as_packed,
+    common_shape,
+    mismatch,
+    require_same_lengths,
+    shape_of,
+    shared_lengths,
+)
 
 
 class TokenBatch(NamedTuple):
-    """Values and a bool mask, all `[rows, length]` and on one device."""
+    """Values and a bool mask, all `[rows, length]` and on one device.
+
+    A row is a sample unless `samples.segments` is set, as it may be for ragged arguments.
+    """
 
     values: dict[str, Tensor]
     mask: Tensor
@@ -28,99 +47,173 @@ def read_tokens(
     values: Mapping[str, Any], mask: Any, sample_mask: Any = None, cu_seqlens: Any = None
 ) -> TokenBatch:
     """Read arguments that hold one value per token. A flat argument is one row."""
-    given = {name: to_rows(name, value) for name, value in values.items()}
+    given = {name: to_rows(name, value, may_miss_rows=True) for name, value in values.items()}
     ends = None
     if isinstance(mask, RightPadded):
         ends = to_tensor("generation_lengths", mask.generation_lengths)
-        first = next(iter(given.values())).tensor
-        mask = _prefixes(ends, torch.atleast_1d(first).shape[-1], common_device([first, ends]))
-    if mask is not None:
+    elif mask is not None:
         given["mask"] = to_rows("mask", mask)
-    spans = {} if cu_seqlens is None else _pack_ragged(given)
-    has_padded_mask = mask is not None and given["mask"].lengths is None
-    name, shape = _common_shape(given, has_padded_mask)
-    device = common_device([*(rows.tensor for rows in given.values()), sample_mask, cu_seqlens])
-    samples = Samples(name, shape, device, sample_mask, cu_seqlens)
-    if ends is not None:
-        samples.require(next(iter(values)), samples.vector("generation_lengths", ends) <= shape[1])
-    if samples.spans is not None:
-        for name, lengths in spans.items():
-            samples.require(name, samples.vector(name, lengths) == samples.spans)
-    tensors = {name: torch.atleast_2d(move(rows.tensor, device)) for name, rows in given.items()}
+    _find_missing_batches(values, given)
+    device = common_device([*map(stored, given.values()), ends, sample_mask, cu_seqlens])
+    if cu_seqlens is None:
+        _stack_padded_columns(given)
 
-    ragged = {name: rows.lengths for name, rows in given.items() if rows.lengths is not None}
-    if mask is not None:
-        selected = samples.binary("mask", tensors.pop("mask"), packed=cu_seqlens is not None)
-    elif ragged:
-        selected = _prefixes(next(iter(ragged.values())), shape[1], device)
+    ragged = {name: rows for name, rows in given.items() if isinstance(rows, Ragged)}
+    is_uneven = not all(rows.is_rectangular for rows in ragged.values())
+    if cu_seqlens is None and len(ragged) == len(given) and is_uneven:
+        tensors, selected, samples = _pack(ragged, ends, device, sample_mask)
     else:
-        selected = torch.ones(shape, dtype=torch.bool, device=device)
-    if has_padded_mask:
-        for name, lengths in ragged.items():
-            if any(length != shape[1] for length in lengths) or not lengths:
-                tensors[name] = _place(name, tensors[name], lengths, selected, samples)
+        tensors, selected, samples = _line_up(given, ends, device, sample_mask, cu_seqlens)
+    for name, rows in ragged.items():
+        samples.admit(name, rows)
     return TokenBatch(tensors, samples.select(selected), samples)
 
 
-def _pack_ragged(given: dict[str, Rows]) -> dict[str, list[int]]:
-    """Join ragged arguments into one row beside the packed ones, and return their rows' lengths."""
-    spans = {}
-    width = max(
-        (r.tensor.shape[-1] for r in given.values() if r.lengths is None and r.tensor.ndim),
-        default=0,
-    )
-    for name, (tensor, lengths) in given.items():
-        if lengths is not None and len(lengths) != 1:  # a single row is packed already
-            rows = [row[:length] for row, length in zip(tensor, lengths, strict=True)]
-            rest = tensor.new_zeros(max(0, width - sum(lengths)))
-            given[name], spans[name] = Rows(torch.cat([*rows, rest])), lengths
-    return spans
+def _find_missing_batches(values: Mapping[str, Any], given: dict[str, Rows]) -> None:
+    """A list of only `None` is one row of missing tokens where that fits, and else missing rows."""
+    absent = {}
+    for name, value in values.items():
+        rows = given[name]
+        if isinstance(rows, Tensor) and rows.ndim == 1 and not isinstance(value, Tensor):
+            holds_objects = isinstance(value, np.ndarray) and value.dtype == object
+            items = value.tolist() if holds_objects else from_column(value)
+            if isinstance(items, list | tuple) and all(item is None for item in items):
+                absent[name] = items
+    shapes = [shape_of(rows) for name, rows in given.items() if name not in absent]
+    for name, items in absent.items():
+        if shapes and (1, len(items)) not in shapes:
+            given[name] = from_list(name, items, may_miss_rows=True)
 
 
-def _common_shape(given: Mapping[str, Rows], has_padded_mask: bool) -> tuple[str, torch.Size]:
-    """Return the `[rows, length]` of all arguments, and the name of one that has that shape."""
-    padded = [name for name, rows in given.items() if rows.lengths is None]
-    ragged = [name for name in given if name not in padded]
-    first = (padded + ragged)[0]
-    shape = torch.atleast_2d(given[first].tensor).shape
-
-    def refuse(one: str, other: str) -> ValueError:
-        return ValueError(
-            f"`{one}` has {given[one].describe()}, but `{other}` has {given[other].describe()}. "
-            "Pass one value per token in each, lined up; nothing is broadcast or trimmed."
-        )
-
-    for name in padded:
-        if torch.atleast_2d(given[name].tensor).shape != shape:
-            raise refuse(first, name)
-    if len(shape) > 2:
-        raise ValueError(
-            f"`{first}` has shape {list(shape)}. Pass [batch, length], with one value per token."
-        )
-    for name in ragged:
-        rows, width = given[name].tensor.shape
-        # Only a padded mask can say where shorter rows belong.
-        fits = width <= shape[1] if has_padded_mask else width == shape[1]
-        if rows != shape[0] or (rows and not fits):
-            raise refuse(first, name)
-        if not has_padded_mask and given[name].lengths != given[ragged[0]].lengths:
-            raise refuse(ragged[0], name)
-    return first, shape
+def _stack_padded_columns(given: dict[str, Rows]) -> None:
+    """Take a table's column as padded if its rows are all as long as any argument's longest."""
+    for name, rows in given.items():
+        if isinstance(rows, Ragged) and rows.from_table and rows.is_rectangular:
+            widest = max(shape_of(other)[-1] or 0 for other in given.values())
+            if rows.longest == widest:
+                given[name] = rows.stacked()
 
 
-def _prefixes(lengths: Data, width: int, device: torch.device) -> Tensor:
-    ends = move(to_tensor("lengths", lengths), device)
-    return torch.arange(width, device=device) < ends[..., None]
+def _pack(
+    given: Mapping[str, Ragged], ends: Tensor | None, device: torch.device, sample_mask: Any
+) -> TokenBatch:
+    """Read arguments that are all ragged as one packed row."""
+    first = next(iter(given))
+    count, width = given[first].shape
+    for name, rows in given.items():
+        too_wide = given[first].missing is None and (rows.longest or 0) > (width or 0)
+        if len(rows.lengths) != count or (too_wide and width is not None):
+            raise mismatch(given, first, name)
+    samples = Samples(first, (count, width), device, sample_mask)
+    if ends is None:
+        require_same_lengths(given, samples)
+    lengths, slots = shared_lengths(given.values(), ends)
+    samples.pack(lengths, slots)
+
+    tensors = {}
+    for name, rows in given.items():
+        is_in_place = rows.lengths is lengths or (ends is None and len(rows.values) == slots)
+        if is_in_place and rows.missing is None:
+            tensors[name] = move(rows.values, device)[None]
+        else:
+            tensors[name] = rows.at(*samples.locate())
+    if ends is not None:
+        ends = samples.vector("generation_lengths", ends)
+        samples.require(first, ends <= move(lengths, device))
+        for name, rows in given.items():
+            samples.require(name, rows.or_missing(ends <= move(rows.lengths, device)))
+        selected = samples.locate()[1] < samples.per_token(ends)
+    elif "mask" in tensors:
+        selected = samples.binary("mask", tensors.pop("mask"), packed=True)
+    else:
+        selected = torch.ones(1, slots, dtype=torch.bool, device=device)
+    return TokenBatch(tensors, selected, samples)
 
 
-def _place(name: str, values: Tensor, lengths: list[int], mask: Tensor, samples: Samples) -> Tensor:
+def _line_up(
+    given: dict[str, Rows],
+    ends: Tensor | None,
+    device: torch.device,
+    sample_mask: Any,
+    cu_seqlens: Any,
+) -> TokenBatch:
+    """Read padded or packed arguments, and bring the ragged ones into their shape."""
+    first = next(iter(given))
+    shaped = given if cu_seqlens is None else as_packed(given, cu_seqlens)
+    if ends is not None:
+        padded = next((rows for rows in shaped.values() if isinstance(rows, Tensor)), shaped[first])
+        given["mask"] = shaped["mask"] = _prefixes(ends, shape_of(padded)[-1] or 0, device)
+    has_padded_mask = isinstance(shaped.get("mask"), Tensor)
+    name, shape = common_shape(shaped, has_padded_mask)
+    samples = Samples(name, shape, device, sample_mask, cu_seqlens)
+    if ends is not None:
+        samples.require(first, samples.vector("generation_lengths", ends) <= shape[1])
+
+    ragged = {name: rows for name, rows in shaped.items() if isinstance(rows, Ragged)}
+    tensors = {
+        name: torch.atleast_2d(move(rows, device))
+        if isinstance(rows, Tensor)
+        else samples.join(name, rows)
+        for name, rows in given.items()
+        if name not in ragged
+    }
+    covered = None
+    if ragged and not has_padded_mask:
+        covered = _right_padded(name, shaped, ragged, shape[1], samples)
+        tensors |= {name: _place(name, rows, covered, samples) for name, rows in ragged.items()}
+    if "mask" in tensors:
+        selected = samples.binary("mask", tensors.pop("mask"), packed=cu_seqlens is not None)
+    elif covered is None:
+        selected = torch.ones(shape, dtype=torch.bool, device=device)
+    else:
+        selected = covered
+    if has_padded_mask:
+        tensors |= {name: _place(name, rows, selected, samples) for name, rows in ragged.items()}
+    return TokenBatch({name: tensors[name] for name in given if name != "mask"}, selected, samples)
+
+
+def _right_padded(
+    first: str,
+    given: Mapping[str, Rows],
+    ragged: Mapping[str, Ragged],
+    width: int,
+    samples: Samples,
+) -> Tensor:
+    """Mark the slots that hold tokens, where only the ragged arguments tell the rows' lengths."""
+    require_same_lengths(ragged, samples)
+    lengths, _ = shared_lengths(ragged.values())
+    name = next(iter(ragged))
+    if all(rows.missing is not None for rows in ragged.values()):
+        unknown = torch.stack([r.missing for r in ragged.values() if r.missing is not None]).all(0)
+        if unknown.any() and (lengths[~unknown] != width).any():
+            raise ValueError(
+                f"`{name}[{int(unknown.nonzero()[0])}]` is None, and `{first}` is padded, so "
+                "nothing tells how many tokens that row has. Pass `mask`."
+            )
+        lengths = lengths.masked_fill(unknown, width)
+        if lengths.max() != width:
+            raise mismatch(given, first, name)
+    elif any(rows.longest is None for rows in ragged.values()):
+        samples.refuse_if(next(iter(given)), move(lengths, samples.device).amax() != width)
+    return _prefixes(lengths, width, samples.device)
+
+
+def _prefixes(lengths: Tensor, width: int, device: torch.device) -> Tensor:
+    return torch.arange(width, device=device) < move(lengths, device)[..., None]
+
+
+def _place(name: str, rows: Ragged, mask: Tensor, samples: Samples) -> Tensor:
     """Lay ragged rows out under a padded mask.
 
     A row with one value per selected token fills those slots, wherever they are. Any other row
     starts at the first slot, and must then cover every selected one.
     """
-    values = torch.nn.functional.pad(values, (0, mask.shape[1] - values.shape[1]))
+    if rows.is_rectangular and rows.shape == mask.shape:
+        return move(rows.stacked(), mask.device)
+    lengths = move(rows.lengths, mask.device)
+    if rows.longest is None:
+        samples.refuse_if(name, (lengths > mask.shape[1]).any())
     covered = _prefixes(lengths, mask.shape[1], mask.device)
-    fills = mask.sum(1) == covered.sum(1)
-    samples.require(name, fills | (covered | ~mask).all(1))
-    return values.gather(1, (mask.cumsum(1) - 1).clamp(min=0)).where(fills[:, None], values)
+    fills = mask.count_nonzero(1) == lengths
+    samples.require(name, rows.or_missing(fills | (covered | ~mask).all(1)))
+    return rows.scatter(mask.where(fills[:, None], covered))

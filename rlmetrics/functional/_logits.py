@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rlmetrics._devices import common_device, move
 from rlmetrics._kernels.gaps import LOGPROB_FLOOR
 from rlmetrics._kernels.tensors import blocks, require_same_shape, working_dtype
 
@@ -38,20 +39,29 @@ class LogitTerms(NamedTuple):
     top1_agrees: Tensor
 
 
-@torch.no_grad()
 def logit_divergence(trainer_logits: Tensor, sampler_logits: Tensor) -> LogitTerms:
     """Jensen-Shannon divergence and KL(sampler, trainer) over the last axis, in nats.
 
     A logit more than 9984 below its row's largest counts as -inf, so `-1e9` and `finfo.min` mask
     as -inf does. The KL is inf where the trainer rules out a token that the sampler allows. The
-    work is done in blocks, so its memory does not grow with the number of tokens.
+    work is done in blocks, so its memory does not grow with the number of tokens. If one side
+    is on the CPU and the other on a GPU, each block is copied to the GPU in its turn.
 
     >>> certain = torch.tensor([0.0, -math.inf])
     >>> logit_divergence(certain, certain.flip(0))
     LogitTerms(js=tensor(0.6931), kl=tensor(inf), top1_agrees=tensor(False))
     """
     require_same_shape(trainer_logits=trainer_logits, sampler_logits=sampler_logits)
-    shape, device = trainer_logits.shape, trainer_logits.device
+    device = trainer_logits.device
+    if sampler_logits.device != device:
+        device = common_device([trainer_logits, sampler_logits])
+    return logit_terms(trainer_logits, sampler_logits, device)
+
+
+@torch.no_grad()
+def logit_terms(trainer_logits: Tensor, sampler_logits: Tensor, device: torch.device) -> LogitTerms:
+    """`logit_divergence` of two tensors of one shape, computed on `device`."""
+    shape = trainer_logits.shape
     if not shape or not shape[-1]:
         raise ValueError(f"`trainer_logits` has shape {list(shape)}. Pass [..., vocabulary].")
     dtype = working_dtype(trainer_logits, sampler_logits)
@@ -63,7 +73,7 @@ def logit_divergence(trainer_logits: Tensor, sampler_logits: Tensor) -> LogitTer
     for index in itertools.product(*map(range, outer)):
         for block in blocks((rows, length), tokens):
             at: tuple[int | slice, ...] = (*index, *block)
-            results[at] = _block(trainer[at].to(dtype), sampler[at].to(dtype))
+            results[at] = _block(*(move(side[at], device).to(dtype) for side in (trainer, sampler)))
     js, kl, agrees = results[0, 0].unbind(-1)
     return LogitTerms(js.clamp(0, math.log(2)), kl.clamp(min=0), agrees.bool())
 

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-from torch import Tensor
-
-from rlmetrics._inputs.convert import Data, common_device, move, to_tensor
-from rlmetrics._inputs.tokens import read_tokens
-from rlmetrics._kernels.tensors import is_finite, masked_max, masked_sum, require_same_shape
+from rlmetrics._inputs.convert import Data
+from rlmetrics._inputs.logits import read_logits
+from rlmetrics._kernels.tensors import is_finite, masked_max, masked_sum
 from rlmetrics._state import Layout, Totals
-from rlmetrics.functional import logit_divergence
 from rlmetrics.metrics._base import MergeableMetric
 from rlmetrics.metrics._values import Count, Values, extreme, ratio
 
@@ -44,20 +41,9 @@ class LogitDivergence(MergeableMetric):
         cu_seqlens: Data | None = None,
     ) -> None:
         """Add `[..., vocabulary]` logits or log-probs. `mask` has the shape of the leading axes."""
-        trainer = to_tensor("trainer_logits", trainer_logits)
-        sampler = to_tensor("sampler_logits", sampler_logits)
-        require_same_shape(trainer_logits=trainer, sampler_logits=sampler)
-        device = common_device([trainer, sampler])
-        js, kl, agrees = logit_divergence(move(trainer, device), move(sampler, device))
-
-        if js.ndim > 2 or (js.ndim == 1 and sample_mask is not None and cu_seqlens is None):
-            if mask is not None:
-                mask = to_tensor("mask", mask)
-                require_same_shape(**{"trainer_logits[..., 0]": js, "mask": mask})
-                mask = _by_sample(mask)
-            js, kl, agrees = map(_by_sample, (js, kl, agrees))
-        terms = {"trainer_logits[..., 0]": js, "kl": kl, "agrees": agrees}
-        values, selected, samples = read_tokens(terms, mask, sample_mask, cu_seqlens)
+        values, selected, samples = read_logits(
+            trainer_logits, sampler_logits, mask, sample_mask, cu_seqlens
+        )
         js, kl, agrees = values.values()
 
         valid = selected & is_finite(js)
@@ -85,7 +71,3 @@ class LogitDivergence(MergeableMetric):
             "infinite_logit_kl_tokens": Count(tokens - finite) if tokens else None,
             "invalid_logit_tokens": int(totals["selected"] - tokens) or None,
         }
-
-
-def _by_sample(values: Tensor) -> Tensor:
-    return values[..., None].flatten(1)

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlmetrics import _checks
 from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS, Diagnosis
 from rlmetrics._diagnosis.rules import diagnose_totals
-from rlmetrics._inputs.convert import Data, to_rows, to_tensor
+from rlmetrics._inputs.convert import Data, to_tensor
+from rlmetrics._inputs.masks import has_padding
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._inputs.tokens import read_tokens
 from rlmetrics._kernels.evidence import EVIDENCE, GAP_TABLE, evidence_sums
@@ -32,6 +32,7 @@ class LogprobMismatch(MergeableMetric):
         tail_ratio: The share of the worst tokens that `js_tail_mean` covers.
         compile: Fuse the per-token maths with `torch.compile`.
 
+    >>> import torch
     >>> mismatch = LogprobMismatch()
     >>> mismatch.update(torch.tensor([[0.5]]).log(), torch.tensor([[0.625]]).log())
     >>> round(float(mismatch.compute()["sampling_importance_ratio"]), 5)
@@ -80,7 +81,7 @@ class LogprobMismatch(MergeableMetric):
         logprobs = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
         values, selected, samples = read_tokens(logprobs, mask, sample_mask, cu_seqlens)
         found = {} if policy_lag is None else _lag_sums(policy_lag, samples)
-        padded = None if prompt_mask is None else _is_padded(prompt_mask, samples)
+        padded = None if prompt_mask is None else has_padding("prompt_mask", prompt_mask, samples)
         if selected.numel():
             tiles = Tiles(selected, fixed_width=self._compile)
             dtype = working_dtype(*values.values())
@@ -178,12 +179,6 @@ def _lag_sums(policy_lag: Any, samples: Samples) -> dict[str, Tensor]:
     }
 
 
-def _is_padded(prompt_mask: Any, samples: Samples) -> Tensor:
-    mask = torch.atleast_2d(to_rows("prompt_mask", prompt_mask).tensor)
-    samples.require_rows("prompt_mask", mask.shape)
-    return ~samples.binary("prompt_mask", mask.flatten(1), packed=False).all(1)
-
-
 def diagnose(
     trainer_logprobs: Data,
     sampler_logprobs: Data,
@@ -199,6 +194,7 @@ def diagnose(
 
     The arguments are those of `LogprobMismatch.update`. About 500 tokens are enough.
 
+    >>> import torch
     >>> sampler = -torch.rand(16, 32, generator=torch.Generator().manual_seed(0))
     >>> diagnose(sampler.roll(1, dims=1), sampler).cause
     'shifted'

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _checks
-from rlmetrics._inputs.convert import Data, to_rows
-from rlmetrics._inputs.tokens import TokenBatch, read_tokens
+from rlmetrics._inputs.convert import Data
+from rlmetrics._inputs.policy import read_policy
 from rlmetrics._kernels.gaps import gap_terms, keep_valid
 from rlmetrics._kernels.tensors import (
     block_size,
@@ -80,7 +80,7 @@ class PolicyStats(MergeableMetric):
                 "There is nothing to record. Pass `advantages`, `entropy`, or `logprobs` with "
                 "`old_logprobs` or `ref_logprobs`."
             )
-        values, selected, samples = _read(given, mask, sample_mask, cu_seqlens)
+        values, selected, samples = read_policy(given, mask, sample_mask, cu_seqlens)
 
         # In blocks, because the temporaries take about a hundred bytes per token.
         for at in blocks(selected.shape, block_size(samples.device)):
@@ -150,25 +150,3 @@ class PolicyStats(MergeableMetric):
 def _gap(first: Tensor, second: Tensor, selected: Tensor) -> tuple[Tensor, Tensor]:
     first, second, valid = keep_valid(first, second, selected)
     return first - second, valid.bool()
-
-
-def _read(given: dict[str, Any], mask: Any, sample_mask: Any, cu_seqlens: Any) -> TokenBatch:
-    """Read the inputs, and spread per-sample advantages over their samples' tokens."""
-    others = {name: value for name, value in given.items() if name != "advantages"}
-    if "advantages" not in given:
-        return read_tokens(given, mask, sample_mask, cu_seqlens)
-    advantages, lengths = to_rows("advantages", given["advantages"])
-    is_column = advantages.shape[1:] == (1,) and set(lengths or ()) <= {1}
-    if advantages.ndim != 1 and not is_column:
-        return read_tokens(given, mask, sample_mask, cu_seqlens)
-    if not others and mask is None:
-        if cu_seqlens is None:  # nothing tells the lengths, so each sample counts once
-            given = {"advantages": advantages.reshape(-1, 1)}
-        return read_tokens(given, mask, sample_mask, cu_seqlens)
-
-    batch = read_tokens(others, mask, sample_mask, cu_seqlens)
-    if batch.mask.shape == (1, *advantages.shape) and len(advantages) != batch.samples.count:
-        return read_tokens(given, mask, sample_mask, cu_seqlens)  # one flat row of tokens
-    per_sample = batch.samples.vector("advantages", advantages.flatten())
-    batch.values["advantages"] = batch.samples.per_token(per_sample).expand(batch.mask.shape)
-    return batch

@@ -2,11 +2,8 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from rlmetrics._inputs.convert import Data
-from rlmetrics._inputs.lengths import LengthBatch, read_lengths
+from rlmetrics._inputs.lengths import read_lengths
 from rlmetrics._kernels.tensors import masked_max, masked_min
 from rlmetrics._state import Layout, Totals
 from rlmetrics.metrics._base import MergeableMetric
@@ -65,23 +62,16 @@ class TokenCounts(MergeableMetric):
         batch = read_lengths(parts, sample_mask, cu_seqlens)
         samples, keep = batch.samples, batch.samples.keep
 
-        found = {part: lengths.sum() for part, lengths in batch.lengths.items()}
-        found["samples"] = keep.sum()
+        found = dict(batch.totals)
+        found["samples"] = batch.num_samples
         for part in ("prompt", "generation"):
             found[f"longest_{part}"] = masked_max(batch.lengths[part], keep)
             found[f"shortest_{part}"] = masked_min(batch.lengths[part], keep)
         if truncated is not None:
             found["truncated"] = (samples.flags("truncated", truncated) & keep).sum()
             found["flagged_samples"] = found["samples"]
-        if samples.segments is not None:
-            # Parts given as lengths may lie in the packed row too.
-            found["slots"] = samples.per_token(keep).sum()
-            inside = samples.select(torch.ones_like(samples.segments, dtype=torch.bool)).sum()
-            tokens = torch.stack([found[part] for part in parts]).sum()
-            found["filled_slots"] = torch.minimum(tokens, inside)
-        elif batch.masks:
-            found["slots"] = _count_slots(batch)
-            found["filled_slots"] = torch.stack([found[part] for part in batch.masks]).sum()
+        if batch.slots is not None and batch.filled_slots is not None:
+            found["slots"], found["filled_slots"] = batch.slots, batch.filled_slots
         self._add(found, samples.device, samples.faults)
 
     def _values(self, totals: Totals) -> Values:
@@ -102,18 +92,3 @@ class TokenCounts(MergeableMetric):
             "truncation_rate": ratio(totals["truncated"], totals["flagged_samples"]),
             "padding_fraction": ratio(totals["slots"] - totals["filled_slots"], totals["slots"]),
         }
-
-
-def _count_slots(batch: LengthBatch) -> Tensor:
-    """Count padded masks' slots, once where two masks mark parts of the same tensor."""
-    samples, masks = batch.samples, batch.masks
-    rows = samples.keep.sum()
-    slots = rows * sum(mask.shape[1] for mask in masks.values())
-    generation = masks.get("generation")
-    for part, mask in masks.items():
-        if generation is not None and part != "generation" and mask.shape == generation.shape:
-            shared = ~(mask & generation).any()
-            if part == "prompt":  # a separate generation tensor starts in its first column
-                shared &= ~generation[:, :1].any()
-            slots = slots - shared * rows * mask.shape[1]
-    return slots

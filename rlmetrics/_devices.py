@@ -1,0 +1,47 @@
+"""Which device sums a tensor, and how the tensor gets there."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# These order their copies on a stream, and read pinned host memory without blocking.
+_STREAMED = ("cuda", "xpu")
+
+
+def common_device(values: Iterable[Any]) -> torch.device:
+    """Choose the accelerator that holds any of the values and can sum them, else the CPU."""
+    for value in values:
+        first = value[0] if isinstance(value, list | tuple) and value else value
+        if isinstance(first, Tensor) and (device := state_device(first.device)).type != "cpu":
+            return device
+    return torch.device("cpu")
+
+
+def state_device(device: torch.device) -> torch.device:
+    """Keep sums on a device only if it is known to have float64, and else on the CPU.
+
+    Trying it would not tell: some backends accept float64, and compute it as float32.
+    """
+    if device.type in ("cpu", "cuda", "meta"):
+        return device
+    if device.type == "xpu" and getattr(torch.xpu.get_device_properties(device), "has_fp64", False):
+        return device
+    return torch.device("cpu")
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor, so that the caller may overwrite the original as soon as this returns.
+
+    The host does not wait for a GPU's queue. A copy to the CPU, or of any other kind, blocks.
+    """
+    source = tensor.device
+    if source == device:
+        return tensor
+    streamed = device.type in _STREAMED and source.type in ("cpu", device.type)
+    if streamed and source.type == "cpu":
+        # Always a copy: the caller may reuse a pinned buffer before the transfer has run.
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        tensor = pinned.copy_(tensor)
+    return tensor.to(device, non_blocking=streamed or device.type == "meta")

@@ -1,0 +1,84 @@
+"""Masks that have a width of their own, such as a prompt's, read without padding them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlmetrics._devices import move
+from rlmetrics._inputs.ragged import Ragged, Rows, locate_slots
+from rlmetrics._inputs.rows import to_rows
+from rlmetrics._inputs.samples import Samples
+
+
+class RaggedMask(NamedTuple):
+    """A ragged bool mask without its filler rows' tokens, and where each of its slots lies."""
+
+    flags: Ragged
+    rows: Tensor
+    positions: Tensor
+    counts: Tensor
+    width: int | Tensor
+
+
+Mask = Tensor | RaggedMask
+
+
+def read_mask(name: str, value: Any) -> Rows:
+    """Convert a mask. Rows that are all of one length become a padded tensor."""
+    mask = to_rows(name, value)
+    return mask.stacked() if isinstance(mask, Ragged) and mask.is_rectangular else mask
+
+
+def check_ragged(name: str, mask: Ragged, samples: Samples) -> RaggedMask:
+    """Check a ragged mask of any dtype that has a row per sample, and count its tokens."""
+    samples.admit(name, mask)
+    values, lengths = move(mask.values, samples.device), move(mask.lengths, samples.device)
+    rows, positions = locate_slots(lengths, len(values))
+    kept = samples.keep[rows] & (positions < lengths[rows])
+    if values.dtype != torch.bool:
+        samples.refuse_if(name, ((values != 0) & (values != 1) & kept).any())
+    flags = values.bool() & kept
+    counts = torch.zeros_like(lengths).scatter_add_(0, rows, flags.long())
+    width = lengths.amax() if mask.longest is None else mask.longest
+    return RaggedMask(Ragged(flags, lengths, None), rows, positions, counts, width)
+
+
+def has_padding(name: str, value: Any, samples: Samples) -> Tensor:
+    """Flag the samples whose row of a mask has a zero, or is shorter than the longest row."""
+    mask = read_mask(name, value)
+    if isinstance(mask, Ragged):
+        samples.require_rows(name, mask.shape)
+        checked = check_ragged(name, mask, samples)
+        return checked.counts < checked.width
+    mask = torch.atleast_2d(mask)
+    samples.require_rows(name, mask.shape)
+    return ~samples.binary(name, mask.flatten(1), packed=False).all(1)
+
+
+def width_of(mask: Mask) -> int | Tensor:
+    """The padded width. It is a tensor if only the device knows it."""
+    return mask.shape[1] if isinstance(mask, Tensor) else mask.width
+
+
+def uses_first_column(mask: Mask) -> Tensor:
+    if isinstance(mask, Tensor):
+        return mask[:, :1].any()
+    return (mask.flags.values & (mask.positions == 0)).any()
+
+
+def count_in_both(one: Mask, other: Mask) -> Tensor:
+    """Count the slots that two masks of one width both select."""
+    if isinstance(one, Tensor):
+        return (
+            (one & other).count_nonzero()
+            if isinstance(other, Tensor)
+            else count_in_both(other, one)
+        )
+    if isinstance(other, RaggedMask):
+        found = other.flags.at(one.rows, one.positions)
+    elif other.shape[1]:
+        found = other[one.rows, one.positions.clamp(max=other.shape[1] - 1)]
+    else:
+        return one.counts.new_zeros(())
+    return (one.flags.values & found).count_nonzero()

@@ -8,9 +8,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlmetrics import _checks
 from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS
+from rlmetrics._inputs.gradients import UnknownGradientsError
 from rlmetrics._tracking.settings import DEFAULT_PHASES
 from rlmetrics._tracking.tracker import RLTracker
 from rlmetrics.callbacks import _trainer
+from rlmetrics.callbacks._gradients import gradient_source
 from rlmetrics.callbacks._idle import idle_tracker
 from rlmetrics.callbacks._loops import LoopTracker, PausedCall
 from rlmetrics.callbacks._managed import OnMismatch
@@ -164,8 +166,12 @@ class RLMetricsCallback(_Callback):
     ) -> None:
         wanted = self._grad_norm and pl_module.automatic_optimization
         if wanted and "gradients" not in self._recorded_by_module():
-            scale = _trainer.remaining_loss_scale(trainer, optimizer)
-            self._tracker.record_gradients(trainer.strategy.model or pl_module, loss_scale=scale)
+            try:
+                module, scale = gradient_source(trainer, pl_module, optimizer)
+                self._tracker.record_gradients(module, loss_scale=scale)
+            except UnknownGradientsError as error:
+                message = f"grad_norm is not logged. {error} `grad_norm=False` silences this."
+                self._tracker._warn("gradients", message, self._tracker.process_group)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

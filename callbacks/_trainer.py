@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 
 def logger_step(trainer: Any) -> int:
@@ -41,16 +40,6 @@ def is_replica(trainer: Any) -> bool:
     if mesh is None or "tensor_parallel" not in (mesh.mesh_dim_names or ()):
         return False
     return bool(mesh.get_local_rank("tensor_parallel"))
-
-
-def remaining_loss_scale(trainer: Any, optimizer: Any) -> Tensor | None:
-    """A fused optimizer unscales inside its step, so its gradients are still scaled in hooks."""
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
-    if scaler is None or not getattr(optimizer, "_step_supports_amp_scaling", False):
-        return None
-    one = torch.ones((), dtype=torch.float32, device=trainer.strategy.root_device)
-    scale: Tensor = scaler.scale(one)  # get_scale() would wait for the device
-    return scale
 
 
 def evaluation_dataloaders(trainer: Any) -> int:

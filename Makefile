@@ -1,18 +1,39 @@
-# Each target sets up what it needs in .venv. The versions are pinned in requirements/.
+# Each target but test-gpu sets up what it needs in .venv. The versions are pinned in requirements/.
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cuda
+# With ten seconds each to stop, these stay under eight minutes.
+GPU_TEST_SECONDS ?= 360
+GPU_DEMO_SECONDS ?= 90
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements/pins.txt
 # pip compiles on one core. Some packages hold files for other Pythons, which fail to compile.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-gpu lint bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/grpo_lightning.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Uses $(PYTHON) as it is, and installs nothing. DEVICE=cpu rehearses it without a GPU.
+# `timeout` starts a process group, which Ctrl-C reaches only through the trap.
+# tests/conftest.py exits with 77 if the device is missing.
+test-gpu:
+	@export TEST_DEVICE='$(DEVICE)' PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
+		PYTHONUNBUFFERED=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1; \
+	if [ "$$TEST_DEVICE" = cpu ]; then export CUDA_VISIBLE_DEVICES=; fi; \
+	limited() { timeout --verbose --signal INT --kill-after 10 "$$@" & job=$$!; wait $$job; }; \
+	trap 'kill $$job; exit 130' INT TERM; \
+	limited $(GPU_TEST_SECONDS) $(PYTHON) -m pytest tests/test_cuda.py -v -rfEs --tb=short \
+		--durations 5 -o faulthandler_timeout=150 $(ARGS); tests=$$?; \
+	if [ $$tests = 77 ]; then exit 1; fi; \
+	limited $(GPU_DEMO_SECONDS) $(PYTHON) examples/grpo_lightning.py --steps 20 \
+		--log-dir logs/test_gpu; demo=$$?; \
+	echo "Exit codes on $$TEST_DEVICE: tests $$tests, demo $$demo (124 or 137: out of time)"; \
+	[ $$tests = 0 ] && [ $$demo = 0 ]
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

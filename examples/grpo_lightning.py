@@ -7,7 +7,6 @@ from typing import Any
 
 import lightning as L
 import torch
-from curves import plot_curves
 from grpo import clipped_loss, group_advantages
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
@@ -108,7 +107,12 @@ def main() -> None:
     if trainer.is_global_zero:
         print(f"Last reward: {trainer.callback_metrics['train/reward']:.2f}")
         metrics_csv = args.log_dir / "metrics.csv"
-        print(f"Wrote {metrics_csv} and {plot_curves(metrics_csv)}")
+        try:
+            from curves import plot_curves
+        except ModuleNotFoundError as error:
+            print(f"Wrote {metrics_csv}. The plot needs matplotlib: {error}")
+        else:
+            print(f"Wrote {metrics_csv} and {plot_curves(metrics_csv)}")
 
 
 if __name__ == "__main__":

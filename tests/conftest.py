@@ -1,17 +1,67 @@
+"""A process runs either the CUDA tests, if TEST_DEVICE is set, or the others with no GPU in sight.
+
+Once CUDA is initialised, which even a Trainer on the CPU brings about, reports gain
+`peak_memory_gib` and are timed by events. That cannot be undone, so the two kinds never mix.
+"""
+
 import os
 
 import pytest
 import torch
 
+DEVICE = os.environ.get("TEST_DEVICE")
+NO_DEVICE = 77  # the Makefile knows this exit code
+
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 torch.set_num_threads(1)
+if DEVICE != "cuda":
+    os.environ.setdefault("TEST_HIDDEN_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.has_plugin("timeout"):
+        parser.addini("timeout", "Unused without pytest-timeout")
+
+
+def pytest_sessionstart(session):
+    if DEVICE not in (None, "cuda", "cpu"):
+        pytest.exit(f"The device must be cuda or cpu, got {DEVICE!r}.", NO_DEVICE)
+    if DEVICE == "cuda" and not torch.cuda.is_available():
+        pytest.exit(
+            f"No GPU: torch {torch.__version__} finds no CUDA device. Choose another Python with "
+            "PYTHON=..., or rehearse with `make test-gpu DEVICE=cpu`.",
+            NO_DEVICE,
+        )
+
+
+def pytest_report_header():
+    if DEVICE == "cuda":
+        gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+        return f"torch {torch.__version__} on {gpus}"
+
+
+def pytest_collection_modifyitems(config, items):
+    if DEVICE:
+        config.hook.pytest_deselected(items=[i for i in items if not i.get_closest_marker("cuda")])
+        items[:] = [item for item in items if item.get_closest_marker("cuda")]
 
 
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("cuda"):
-        if torch.cuda.device_count() < mark.args[0]:
+        if not DEVICE:
+            pytest.skip("runs in a process of its own, as under `make test-gpu`")
+        if DEVICE == "cuda" and torch.cuda.device_count() < mark.args[0]:
             pytest.skip(f"needs {mark.args[0]} GPU(s)")
+    if DEVICE == "cpu" and item.get_closest_marker("cuda_only"):
+        pytest.skip("needs CUDA itself")
+
+
+def pytest_runtest_logreport(report):
+    # A later test may hang until the process is killed, and pytest's summary with it.
+    if DEVICE and report.failed:
+        print(f"\n{report.longreprtext}", flush=True)
 
 
 @pytest.fixture(autouse=True)

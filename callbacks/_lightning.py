@@ -103,7 +103,8 @@ class RLMetricsCallback(_Callback):
             compile=compile,
             clock=clock,
         )
-        self._prog_bar = self._tracker._logged_names("prog_bar", prog_bar)
+        shown = self._tracker._logged_names("prog_bar", prog_bar)
+        self._prog_bar = {name: name.removeprefix(prefix) for name in shown}
         self._calls_at_batch_start: dict[str, int] = {}
         self._global_step = 0
         self._next_row = 0  # on the loggers' axis

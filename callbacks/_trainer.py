@@ -3,10 +3,12 @@
 Each use is pinned by a test with a real Trainer.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+
+from rlmetrics.callbacks._progress import show_in_bar
 
 
 def logger_step(trainer: Any) -> int:
@@ -19,12 +21,17 @@ def advance_logger_step(trainer: Any, step: int) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = max(logger_step(trainer), step)
 
 
-def show(trainer: Any, logs: Mapping[str, float], prog_bar: Collection[str]) -> None:
+def show(trainer: Any, logs: Mapping[str, float], prog_bar: Mapping[str, str]) -> None:
     """Hand values to the monitors and the progress bar. `self.log` would round them to float32."""
     values = torch.tensor(list(logs.values()), dtype=torch.float64, device="cpu")
     trainer.callback_metrics.update(zip(logs, values.unbind(), strict=True))
-    shown = {name: logs[name] for name in logs if name.split("/dataloader_idx_")[0] in prog_bar}
-    trainer.progress_bar_metrics.update({name: float(value) for name, value in shown.items()})
+    captions = {
+        name: caption + name.removeprefix(key)
+        for key, caption in prog_bar.items()
+        for name in logs
+        if name == key or name.startswith(f"{key}/dataloader_idx_")
+    }
+    show_in_bar(trainer, {name: logs[name] for name in captions}, captions)
 
 
 def write(trainer: Any, logs: Mapping[str, float], step: int) -> None:

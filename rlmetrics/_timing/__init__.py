@@ -1,0 +1,1 @@
+"""Splits elapsed time among phases, without waiting for the device until it is read."""

@@ -1,0 +1,95 @@
+"""Adds up time while several threads and tasks are each in a phase of their own."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+OTHER = "other"
+PAUSED = "paused"
+
+
+class Lap(NamedTuple):
+    """The seconds since the step began.
+
+    Attributes:
+        active: The step's time, without its pauses.
+        busy: The part of `active` in which some phase was open.
+        paused: The pauses of the one who steps, or `None` if there were none.
+        phases: For each phase that was entered, the time in which it was someone's innermost.
+    """
+
+    active: float
+    busy: float
+    paused: float | None
+    phases: dict[str, float]
+
+
+class _Span:
+    """Wall time, the part of it in which the clock ran, and the part with an open phase."""
+
+    wall = running = busy = 0.0
+
+    def add(self, seconds: float, is_running: bool, is_busy: bool) -> None:
+        self.wall += seconds
+        self.running += seconds * is_running
+        self.busy += seconds * is_busy
+
+
+class Timesheet:
+    """Follows each owner's label: a phase, `PAUSED`, `OTHER` to keep the clock running, or `None`.
+
+    Who steps is known only when the step ends, so every owner's pauses are kept until then.
+    """
+
+    def __init__(self, now: float) -> None:
+        self._now = now
+        self._labels: dict[Hashable, str] = {}
+        self._owners_in: Counter[str] = Counter()  # per label other than PAUSED
+        self._pausing: set[Hashable] = set()
+        self.clear()
+
+    def clear(self, *, phases: bool = True) -> None:
+        self._whole = _Span()
+        self._pauses: dict[Hashable, _Span] = defaultdict(_Span)
+        if phases:
+            self._phases: dict[str, float] = defaultdict(float)
+
+    def advance(self, now: float) -> None:
+        seconds, self._now = max(0.0, now - self._now), max(now, self._now)
+        is_busy = False
+        for label in self._owners_in:
+            if label != OTHER:
+                self._phases[label] += seconds
+                is_busy = True
+        for span in (self._whole, *(self._pauses[owner] for owner in self._pausing)):
+            span.add(seconds, bool(self._owners_in), is_busy)
+
+    def switch(self, owner: Hashable, label: str | None) -> None:
+        before = self._labels.pop(owner, None)
+        if before == PAUSED:
+            self._pausing.remove(owner)
+        elif before is not None:
+            self._owners_in[before] -= 1
+            if not self._owners_in[before]:
+                del self._owners_in[before]
+        if label == PAUSED:
+            self._pausing.add(owner)
+        elif label is not None:
+            self._owners_in[label] += 1
+        if label is not None:
+            self._labels[owner] = label
+
+    def add(self, lap: Lap, stepper: Hashable) -> None:
+        self._whole.running += lap.active
+        self._whole.busy += lap.busy
+        if lap.paused is not None:
+            self._pauses[stepper].wall += lap.paused
+        for phase, seconds in lap.phases.items():
+            self._phases[phase] += seconds
+
+    def lap(self, stepper: Hashable) -> Lap:
+        whole, pause = self._whole, self._pauses.get(stepper)
+        if pause is None:
+            return Lap(whole.running, whole.busy, None, dict(self._phases))
+        active, busy = max(0.0, whole.running - pause.running), max(0.0, whole.busy - pause.busy)
+        return Lap(active, busy, pause.wall, dict(self._phases))

@@ -1,12 +1,12 @@
 """The cost of ending a step: on two real ranks, and on thousands of simulated ones."""
 
-import functools
 import os
 import statistics
 import tempfile
 from typing import Any
 
 import lightning as L
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
@@ -16,6 +16,8 @@ from torchmetrics import MeanMetric, MetricCollection
 import rlmetrics
 from benchmarks.measure import medians, quieten, seconds, show, show_speedup
 from benchmarks.recording import rollout
+from rlmetrics._tracking.report import Report
+from rlmetrics._transport import FIRST_ENVELOPE
 
 VALUES = 40
 QUIET: dict[str, Any] = {
@@ -92,12 +94,16 @@ def many_ranks(ranks: int = 4096) -> None:
     tracker.record_gradients(layer)
     tracker.record_logits(torch.randn(4, 9), torch.randn(4, 9))
     tracker.record_policy(entropy=-inputs["sampler_logprobs"], advantages=torch.randn(8))
-    row = tracker._recorder.pack()
+    loop = tracker._loop
+    recorder, exchange = loop.recorder(), loop.reporter.exchange
+    message = exchange.pack([recorder.as_peer(recorder.close())])
+    envelopes = np.zeros((ranks, max(FIRST_ENVELOPE, len(message))), dtype=np.uint8)
+    envelopes[:, : len(message)] = np.frombuffer(message, dtype=np.uint8)
 
-    def reduce(rows: torch.Tensor) -> object:
-        report = tracker._recorder.reduce(rows)
+    def reduce() -> object:
+        report = Report(loop.reporter.settings, *exchange.reduce(envelopes, loops=1))
         return report.values, report.diagnosis
 
-    (median,) = medians(functools.partial(reduce, row.repeat(ranks, 1)), rounds=15)
-    result = f"{median * 1e3:.1f} ms, at {row.nbytes:,} bytes per rank"
+    (median,) = medians(reduce, rounds=15)
+    result = f"{median * 1e3:.1f} ms, at {len(message):,} bytes per rank"
     show(f"reducing the rows of {ranks:,} ranks", result, "under 50 ms", median < 0.05)

@@ -7,6 +7,19 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler, OptState
 
 from rlmetrics._inputs.gradients import DEEPSPEED_REMEDY, UnknownGradientsError
+from rlmetrics._tracking.run import Run
+
+
+def record_gradients(run: Run, trainer: Any, pl_module: nn.Module, optimizer: Any) -> None:
+    """Record the update's norm, or warn once if it cannot be known. Nobody passed bad input."""
+    with run.harmless("finding the gradients"):
+        try:
+            module, scale = gradient_source(trainer, pl_module, optimizer)
+            run.recorder.add("gradients", {"module": module, "loss_scale": scale})
+        except UnknownGradientsError as error:
+            run.warn(
+                "gradients", f"grad_norm is not logged. {error} `grad_norm=False` silences this."
+            )
 
 
 def gradient_source(

@@ -1,24 +1,24 @@
 """The tracker that a module gets when its Trainer lacks the callback."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from rlmetrics._tracking.tracker import RLTracker
+from rlmetrics._timing.timesheet import OTHER
+from rlmetrics._tracking.loop import Loop, TimedBlock
+from rlmetrics._tracking.recorder import Recorder
+from rlmetrics._tracking.reporter import Reporter
+from rlmetrics._tracking.settings import Settings
+from rlmetrics._tracking.tracker import RLTracker, tracker_of
 
 
-class _IdleTracker(RLTracker):
+class _IdleLoop(Loop):
     """Accepts every call, and records nothing."""
 
-    def _record(self, family: str, arguments: Mapping[str, Any]) -> None:
+    def record(self, family: str, /, **arguments: Any) -> None:
         pass
 
-    def phase(self, name: str) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def paused(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def phase(self, name: str) -> TimedBlock:
+        return TimedBlock(self, OTHER)
 
     def step(self) -> dict[str, int | float]:
         return {}
@@ -29,10 +29,14 @@ _trackers: WeakKeyDictionary[Any, RLTracker] = WeakKeyDictionary()
 
 def idle_tracker(module: Any) -> RLTracker:
     if module not in _trackers:
-        _trackers[module] = _IdleTracker()
-    _trackers[module]._warn(
-        "idle",
-        f"{type(module).__name__} has no Trainer with an RLMetricsCallback, so nothing is "
-        "recorded. Add the callback, and call `get_tracker` in a hook or step, not in `__init__`.",
-    )
+        settings = Settings(clock=float)  # a clock that stands still, and asks no device
+        reporter = Reporter(settings, None)
+        recorder = Recorder(settings, reporter.warn, running=False)
+        _trackers[module] = tracker_of(_IdleLoop(reporter, recorder))
+        reporter.warn(
+            "idle",
+            f"{type(module).__name__} has no Trainer with an RLMetricsCallback, so nothing is "
+            "recorded. Add the callback, and call `get_tracker` in a hook or step, not in "
+            "`__init__`.",
+        )
     return _trackers[module]

@@ -1,22 +1,20 @@
 """The Lightning callback."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlmetrics import _checks
-from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS
-from rlmetrics._inputs.gradients import UnknownGradientsError
-from rlmetrics._tracking.settings import DEFAULT_PHASES
+from rlmetrics._tracking.alarms import OnMismatch
+from rlmetrics._tracking.run import Run
+from rlmetrics._tracking.settings import OnBadInput, Settings
 from rlmetrics._tracking.tracker import RLTracker
 from rlmetrics.callbacks import _trainer
-from rlmetrics.callbacks._gradients import gradient_source
+from rlmetrics.callbacks._gradients import record_gradients
 from rlmetrics.callbacks._idle import idle_tracker
-from rlmetrics.callbacks._loops import LoopTracker, PausedCall
-from rlmetrics.callbacks._managed import OnMismatch
 from rlmetrics.callbacks._outputs import OutputReader
+from rlmetrics.callbacks._saving import Saving, unclaimed_states
 
 if TYPE_CHECKING:
     _Callback = Callback
@@ -47,6 +45,8 @@ class RLMetricsCallback(_Callback):
         on_mismatch: `"warn"` once per cause, also `"stop"` at a severity of error, or `"ignore"`.
         summary: Print a summary when the fit ends, unless the progress bar is off.
         is_replica: By default, read from the strategy's device mesh.
+        on_bad_input: By default `"warn"`. Bad input still raises in the sanity check and in a new
+            run's first step, where it is a mistake of set-up.
     """
 
     def __init__(
@@ -59,38 +59,36 @@ class RLMetricsCallback(_Callback):
         prog_bar: Sequence[str] = ("reward", "throughput_per_gpu", "js_divergence_error"),
         on_mismatch: OnMismatch = "warn",
         summary: bool = True,
-        prefix: str = "train/",
-        rename: Mapping[str, str | None] | None = None,
-        phases: Sequence[str] = DEFAULT_PHASES,
-        num_devices: int | None = None,
-        num_sampler_devices: int = 0,
+        prefix: str = Settings.prefix,
+        rename: Mapping[str, str | None] | None = Settings.rename,
+        phases: Sequence[str] = Settings.phases,
+        num_devices: int | None = Settings.num_devices,
+        num_sampler_devices: int = Settings.num_sampler_devices,
         process_group: Any = None,
         is_replica: bool | None = None,
-        tail_ratio: float = 0.01,
-        clip_low: float = 0.2,
-        clip_high: float = 0.2,
-        pass_k: Sequence[int] = (1, 2, 4, 8),
-        pass_threshold: float = 0.0,
-        kl_bands: Sequence[float] = DEFAULT_KL_BANDS,
-        flops_per_token: float | None = None,
-        peak_flops: float | None = None,
-        compile: bool = False,
-        clock: Callable[[], float] = time.perf_counter,
+        tail_ratio: float = Settings.tail_ratio,
+        clip_low: float = Settings.clip_low,
+        clip_high: float = Settings.clip_high,
+        pass_k: Sequence[int] = Settings.pass_k,
+        pass_threshold: float = Settings.pass_threshold,
+        kl_bands: Sequence[float] = Settings.kl_bands,
+        flops_per_token: float | None = Settings.flops_per_token,
+        peak_flops: float | None = Settings.peak_flops,
+        compile: bool = Settings.compile,
+        clock: Callable[[], float] = Settings.clock,
+        on_bad_input: OnBadInput | None = None,
     ) -> None:
         self._every_n_steps = _checks.count("every_n_steps", every_n_steps)
         self._reader = OutputReader(input_names)
         self._grad_norm = _checks.flag("grad_norm", grad_norm)
         self._summary = _checks.flag("summary", summary)
         self._finds_replicas = is_replica is None
-        self._tracker = LoopTracker(
-            group_size,
-            on_mismatch,
+        settings = Settings(
             prefix=prefix,
             rename=rename,
             phases=phases,
             num_devices=num_devices,
             num_sampler_devices=num_sampler_devices,
-            process_group=process_group,
             is_replica=False if is_replica is None else is_replica,
             tail_ratio=tail_ratio,
             clip_low=clip_low,
@@ -102,106 +100,128 @@ class RLMetricsCallback(_Callback):
             peak_flops=peak_flops,
             compile=compile,
             clock=clock,
+            on_bad_input="warn" if on_bad_input is None else on_bad_input,
         )
-        shown = self._tracker._logged_names("prog_bar", prog_bar)
-        self._prog_bar = {name: name.removeprefix(prefix) for name in shown}
-        self._calls_at_batch_start: dict[str, int] = {}
+        self._run = Run(
+            settings,
+            process_group=process_group,
+            on_mismatch=on_mismatch,
+            group_size=group_size,
+            other_loops=("val", "test"),
+        )
+        self._prog_bar = self._run.reporter.naming.captions("prog_bar", prog_bar)
+        self._saving = Saving(self._run)
+        self._calls_at_batch_start: Mapping[str, int] = {}
         self._global_step = 0
         self._next_row = 0  # on the loggers' axis
-        self._step_is_open = False
-        self._is_first_step = True
+        self._has_stepped = False
+        self._is_evaluating_only = False
 
     @property
     def tracker(self) -> RLTracker:
         """The tracker that `get_tracker` returns; for `diagnose()` and `summary()` after a fit."""
-        return self._tracker
+        return self._run.tracker
 
     @property
     def state_key(self) -> str:
-        return f"RLMetricsCallback{{'prefix': {self._tracker._prefix!r}}}"
+        return f"RLMetricsCallback{{'prefix': {self._run.settings.prefix!r}}}"
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._tracker.state_dict(), "next_row": self._next_row}
+        return {**self._run.state(self._saving.open_step()), "next_row": self._next_row}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._tracker.load_state_dict(state_dict)
-        self._next_row = state_dict.get("next_row", 0)
+        if self._is_evaluating_only and self._has_stepped:
+            return  # testing an earlier checkpoint does not undo the fit
+        next_row = state_dict.get("next_row", 0) if isinstance(state_dict, Mapping) else 0
+        next_row = _checks.count("next_row", next_row, least=0)
+        self._run.load_state(state_dict)
+        self._next_row = next_row
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Lightning finds a state by its key, which changes with `prefix`."""
+        if self.state_key in (checkpoint.get("callbacks") or {}):
+            return
+        states = unclaimed_states(trainer, checkpoint, "RLMetricsCallback{")
+        if len(states) == 1:
+            self.load_state_dict(states[0])
+        elif states:
+            self._run.warn(
+                "resume",
+                "the checkpoint holds the totals of several callbacks, and none has this one's "
+                "`prefix`, so its totals start at 0.",
+            )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        tracker = self._tracker
-        if self._finds_replicas:
-            tracker._settings.is_replica = _trainer.is_replica(trainer)
+        is_replica = _trainer.is_replica(trainer) if self._finds_replicas else None
+        self._run.join(ranks=trainer.world_size, is_replica=is_replica)
+        self._is_evaluating_only = stage != "fit"
         if stage == "fit":
-            tracker._start_new_run(keep_totals=trainer.global_step > 0 or self._is_first_step)
-            self._next_row, self._step_is_open = 0, False
-            # No hook says that a save has finished, so the save itself is timed.
-            vars(trainer)["save_checkpoint"] = PausedCall(trainer.save_checkpoint, tracker)
+            self._run.reset(keep_totals=trainer.global_step > 0 or not self._has_stepped)
+            self._next_row = 0
+            self._saving.attach(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._tracker._leave_evaluation()
-        self._tracker._set_background(None)
-        while isinstance(save := trainer.save_checkpoint, PausedCall):
-            del vars(trainer)["save_checkpoint"]
-            if save.function != trainer.save_checkpoint:
-                vars(trainer)["save_checkpoint"] = save.function
+        self._run.stop()
+        self._saving.detach(trainer)
+        self._is_evaluating_only = False
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: Any) -> None:
-        # Only what is already reduced is written: the other ranks may never join a collective.
-        self._write_row(trainer)
+        # The device may be broken and the other ranks gone, so only finished steps are written.
         self.teardown(trainer, pl_module, "")
+        _trainer.write(trainer, self._run.take_row(), self._next_row - 1, self._run.warn_of_failure)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._global_step = trainer.global_step
-        self._tracker._set_background("data")
+        self._run.expect_first_step(is_resumed=_trainer.is_resumed(trainer))
+        self._run.mark("data")
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         _trainer.advance_logger_step(trainer, self._next_row)
-        self._calls_at_batch_start = self._tracker._recorder.calls()
+        self._calls_at_batch_start = dict(self._run.recorder.calls)
         # Under automatic optimization, the module cannot wrap the backward pass in a phase.
-        self._tracker._set_background("training" if pl_module.automatic_optimization else "other")
+        self._run.mark("training" if pl_module.automatic_optimization else "other")
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
     ) -> None:
         wanted = self._grad_norm and pl_module.automatic_optimization
         if wanted and "gradients" not in self._recorded_by_module():
-            try:
-                module, scale = gradient_source(trainer, pl_module, optimizer)
-                self._tracker.record_gradients(module, loss_scale=scale)
-            except UnknownGradientsError as error:
-                message = f"grad_norm is not logged. {error} `grad_norm=False` silences this."
-                self._tracker._warn("gradients", message, self._tracker.process_group)
+            record_gradients(self._run, trainer, pl_module, optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._tracker._set_background("other")
-        self._reader.record(outputs, self._tracker, skip=self._recorded_by_module())
-        self._step_is_open = True
+        self._run.mark("other")
+        self._read(outputs)
+        self._saving.step_is_open = True
         if not pl_module.automatic_optimization or trainer.global_step != self._global_step:
             self._end_step(trainer)
-        self._tracker._set_background("data")
+        self._run.mark("data")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._tracker._set_background("other")
+        self._run.mark("other")
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._tracker._set_background("data")
+        self._run.mark("data")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._step_is_open:  # stopped in the middle of gradient accumulation
+        if self._saving.step_is_open:  # stopped in the middle of gradient accumulation
             self._end_step(trainer)
-        self._write_row(trainer)
+        self._write(trainer, self._run.take_row(), self._next_row - 1)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        is_quiet = trainer.progress_bar_callback is None or self._is_first_step
+        is_quiet = trainer.progress_bar_callback is None or not self._has_stepped
         if self._summary and trainer.is_global_zero and not is_quiet:
-            print(self._tracker.summary())
+            with self._run.harmless("printing the summary"):
+                print(self.tracker.summary())
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._tracker._enter_evaluation(_trainer.evaluation_dataloaders(trainer))
+        dataloaders = max(1, _trainer.evaluation_dataloaders(trainer))
+        self._run.enter_evaluation(dataloaders, is_trial=trainer.sanity_checking)
 
     def on_validation_batch_start(
         self,
@@ -211,8 +231,8 @@ class RLMetricsCallback(_Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._tracker._use_dataloader(dataloader_idx)
-        self._calls_at_batch_start = self._tracker._recorder.calls()
+        self._run.use_dataloader(dataloader_idx)
+        self._calls_at_batch_start = dict(self._run.recorder.calls)
 
     def on_validation_batch_end(
         self,
@@ -223,26 +243,35 @@ class RLMetricsCallback(_Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._reader.record(outputs, self._tracker, skip=self._recorded_by_module())
-        self._tracker._set_background("data")
+        self._read(outputs)
+        if batch_idx == 0:
+            hook = "test_step" if trainer.testing else "validation_step"
+            self._complain(hook, +self._run.recorder.calls)
+        self._run.mark("data")
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.sanity_checking:
-            logs = self._tracker._report_evaluation("test" if trainer.testing else "val")
-            _trainer.show(trainer, logs, self._prog_bar)
-            _trainer.write(trainer, logs, _trainer.logger_step(trainer))
+        if trainer.sanity_checking:
+            self._run.check_trial()
+            return
+        rows = self._run.report_evaluation("test" if trainer.testing else "val")
+        logs = {
+            name + f"/dataloader_idx_{index}" * (len(rows) > 1): value
+            for index, row in enumerate(rows)
+            for name, value in row.items()
+        }
+        _trainer.show(trainer, logs, self._prog_bar)
+        self._write(trainer, logs, _trainer.logger_step(trainer))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        tracker = self._tracker
-        if not trainer.sanity_checking and any(tracker._recorder.calls().values()):
-            message = (
+        if not trainer.sanity_checking and self._run.recorder.calls.total():
+            self._run.warn(
+                "late",
                 "values recorded in the module's epoch-end hook come after the loop's report, and "
-                "are not logged. Record them in validation_step or test_step."
+                "are not logged. Record them in validation_step or test_step.",
             )
-            tracker._warn("late", message, tracker.process_group)
-        tracker._leave_evaluation()
+        self._run.leave_evaluation()
         # Setting up the training data follows the sanity check, and belongs to no step.
-        tracker._set_background(None if trainer.sanity_checking else "data")
+        self._run.mark(None if trainer.sanity_checking else "data")
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -251,26 +280,35 @@ class RLMetricsCallback(_Callback):
     on_test_end = on_validation_end
 
     def _recorded_by_module(self) -> list[str]:
-        before, now = self._calls_at_batch_start, self._tracker._recorder.calls()
+        before, now = self._calls_at_batch_start, dict(self._run.recorder.calls)
         return [family for family, calls in now.items() if calls > before.get(family, 0)]
 
-    def _end_step(self, trainer: Trainer) -> None:
-        tracker = self._tracker
-        report = tracker._close_step()
-        self._global_step, self._step_is_open = trainer.global_step, False
-        self._next_row = _trainer.logger_step(trainer) + 1
-        if self._is_first_step and (complaint := self._reader.complaint(report.states)):
-            tracker._warn("inputs", complaint, tracker.process_group)
-        self._is_first_step = False
+    def _read(self, outputs: Any) -> None:
+        with self._run.harmless("reading the step's dict"):
+            self._reader.record(outputs, self._run, skip=self._recorded_by_module())
 
-        _trainer.show(trainer, tracker._logs(report), self._prog_bar)
+    def _complain(self, hook: str, recorded: Collection[str]) -> None:
+        if complaint := self._reader.complaint(hook, recorded):
+            self._run.warn(hook, complaint)
+
+    def _end_step(self, trainer: Trainer) -> None:
+        logs, recorded, must_stop = self._run.end_step()
+        self._global_step, self._saving.step_is_open = trainer.global_step, False
+        self._next_row = _trainer.logger_step(trainer) + 1
+        if not self._has_stepped:
+            self._complain("training_step", recorded)
+        self._has_stepped = True
+
+        _trainer.show(trainer, logs, self._prog_bar)
         if self._next_row % self._every_n_steps == 0:
-            self._write_row(trainer)
-        if tracker._must_stop(report):
+            self._write(trainer, self._run.take_row(), self._next_row - 1)
+        if must_stop:
             trainer.should_stop = True
 
-    def _write_row(self, trainer: Trainer) -> None:
-        _trainer.write(trainer, self._tracker._take_row(), self._next_row - 1)
+    def _write(self, trainer: Trainer, logs: Mapping[str, float], step: int) -> None:
+        if logs and trainer.loggers:
+            with self._run.paused():
+                _trainer.write(trainer, logs, step, self._run.warn_of_failure)
 
 
 def get_tracker(module: LightningModule) -> RLTracker:

@@ -1,13 +1,14 @@
 """Records the dict that a Lightning step returns."""
 
 import difflib
+import re
 from collections.abc import Collection, Mapping
 from numbers import Number
 from typing import Any
 
 from rlmetrics import _checks
 from rlmetrics._inputs.tokens import RightPadded
-from rlmetrics._tracking.tracker import RLTracker
+from rlmetrics._tracking.run import Run
 
 _PROMPT = ("prompt_mask", "prompt_lengths")
 _GENERATION = ("generation_mask", "generation_lengths")
@@ -21,6 +22,7 @@ _NEEDS = {
     "logprobs": (("trainer_logprobs",), ("sampler_logprobs",)),
     "rewards": (("rewards",),),
 }
+_LOOKS_LIKE_OURS = re.compile("mask|logp|lengths|rewards")
 
 
 class OutputReader:
@@ -41,7 +43,7 @@ class OutputReader:
         self._seen: list[str] = []
         self._found: Collection[str] = ()
 
-    def record(self, outputs: Any, tracker: RLTracker, skip: Collection[str]) -> None:
+    def record(self, outputs: Any, run: Run, skip: Collection[str]) -> None:
         """Record every family that the output holds, except those in `skip`."""
         outputs = outputs if isinstance(outputs, Mapping) else {}
         found = {
@@ -57,31 +59,31 @@ class OutputReader:
         def pick(*names: str) -> dict[str, Any]:
             return {name: found[name] for name in names if name in found}
 
-        try:
-            if "tokens" in wanted:
-                tracker.record_tokens(**pick(*_TOKENS, *_LAYOUT))
-            if "logprobs" in wanted:
-                # A packed row has no padded prompts for the diagnosis to compare.
-                prompt = {} if "cu_seqlens" in found else pick("prompt_mask")
-                arguments = pick(*_LOGPROBS, *_LAYOUT, "policy_lag")
-                tracker.record_logprobs(**arguments, **prompt, mask=_loss_mask(found))
-            if "rewards" in wanted:
-                tracker.record_rewards(**pick("rewards", "sample_mask"))
-        except (TypeError, ValueError) as error:
-            read = ", ".join(repr(self._names[name]) for name in found)
-            error.args = (
-                f"{error} RLMetricsCallback read {read} from the step's dict; `mask` stands for "
-                f"{self._names['loss_mask']!r}, or else {self._names['generation_mask']!r}.",
+        names = {ours: self._names[ours] for ours in found}
+        if "tokens" in wanted:
+            run.recorder.record("tokens", pick(*_TOKENS, *_LAYOUT), names)
+        if "logprobs" in wanted:
+            arguments = pick(*_LOGPROBS, *_LAYOUT, "policy_lag")
+            if "cu_seqlens" not in found:  # a packed row has no padded prompts to compare
+                arguments |= pick("prompt_mask")
+            arguments["mask"] = _loss_mask(found)
+            source = next(
+                (names[name] for name in ("loss_mask", *_GENERATION) if name in found), ""
             )
-            raise
+            run.recorder.record("logprobs", arguments, names | {"mask": source})
+        if "rewards" in wanted:
+            arguments = pick("rewards", "sample_mask") | {"group_size": run.group_size}
+            run.recorder.record("rewards", arguments, names)
 
-    def complaint(self, recorded: Collection[str]) -> str | None:
-        """Say what the last output lacked, given the families that the ranks did record."""
-        if not set(recorded) - {"gradients"}:
+    def complaint(self, hook: str, recorded: Collection[str]) -> str | None:
+        """Say what the hook's last output lacked, given the families that were recorded."""
+        # An evaluation step may well return nothing for us, unless its names look like ours.
+        is_expected = hook == "training_step" or any(map(_LOOKS_LIKE_OURS.search, self._unread))
+        if is_expected and not set(recorded) - {"gradients"}:
             wanted = ", ".join(self._names[name] for name in _NAMES)
             return (
                 f"the first step brought nothing to record. The callback looks for tensors named "
-                f"{wanted} in the dict that training_step returns, and saw {self._seen}. Return "
+                f"{wanted} in the dict that {hook} returns, and saw {self._seen}. Return "
                 "them, map your names with `input_names`, or record through `get_tracker(self)`."
             )
         problems = []
@@ -97,7 +99,7 @@ class OutputReader:
         if not problems:
             return None
         return (
-            f"{' '.join(problems)} training_step's dict has {self._seen}. Map your names with "
+            f"{' '.join(problems)} {hook}'s dict has {self._seen}. Map your names with "
             "`input_names`."
         )
 

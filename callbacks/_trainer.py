@@ -3,12 +3,14 @@
 Each use is pinned by a test with a real Trainer.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from rlmetrics.callbacks._progress import show_in_bar
+
+WarnOfFailure = Callable[[str, Exception], None]
 
 
 def logger_step(trainer: Any) -> int:
@@ -34,11 +36,14 @@ def show(trainer: Any, logs: Mapping[str, float], prog_bar: Mapping[str, str]) -
     show_in_bar(trainer, {name: logs[name] for name in captions}, captions)
 
 
-def write(trainer: Any, logs: Mapping[str, float], step: int) -> None:
-    if logs:
-        for logger in trainer.loggers:
+def write(trainer: Any, logs: Mapping[str, float], step: int, warn: WarnOfFailure) -> None:
+    """A logger that fails, as on a full disk, costs neither the run nor the other loggers' row."""
+    for logger in trainer.loggers if logs else ():
+        try:
             logger.log_metrics(dict(logs), step=step)
             logger.save()
+        except Exception as error:
+            warn(f"writing a row to {type(logger).__name__}", error)
 
 
 def is_replica(trainer: Any) -> bool:
@@ -53,3 +58,8 @@ def evaluation_dataloaders(trainer: Any) -> int:
     """How many values `dataloader_idx` takes in the running loop."""
     loop = trainer._active_loop
     return int(loop.num_dataloaders) if loop._is_sequential else 1
+
+
+def is_resumed(trainer: Any) -> bool:
+    """Whether the fit goes on from a checkpoint, or from an earlier call of `fit`."""
+    return trainer.ckpt_path is not None or trainer.global_step > 0 or logger_step(trainer) > 0

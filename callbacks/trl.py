@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from rlmetrics._devices import move
+from rlmetrics._tracking.run import Run
+from rlmetrics._tracking.settings import Settings
 from rlmetrics._tracking.tracker import RLTracker
-from rlmetrics.callbacks._managed import ManagedTracker
 
 try:
     from transformers import TrainerCallback
@@ -50,30 +52,30 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         self, *args: Any, rlmetrics_settings: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         check_hooks(type(self), RLMetricsMixin)
-        settings = {"prefix": "rlmetrics/train/", **(rlmetrics_settings or {})}
-        settings["rename"] = {**_BLIND_KEYS, **(settings.get("rename") or {})}
-        self._rl_tracker = ManagedTracker(**settings)
+        self._rl_run = _make_run(rlmetrics_settings or {})
         self._rl_evaluating = False
         self._rl_unscored_batches = 0
         self._rl_loss_logprobs: list[Tensor] | None = None
         super().__init__(*args, **kwargs)
         check_attributes(self)
-        self.add_callback(_StepEvents(self._rl_tracker))
+        self._rl_run.join(ranks=self.accelerator.num_processes)
+        self.add_callback(_StepEvents(self._rl_run))
 
     @property
     def rl_tracker(self) -> RLTracker:
         """The tracker, for `diagnose()`, `summary()` and records of your own."""
-        return self._rl_tracker
+        return self._rl_run.tracker
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if not self._rl_evaluating:
-            logs.update(self._rl_tracker._take_row())
-        super().log(logs, *args, **kwargs)
+            logs.update(self._rl_run.take_row())
+        with self._rl_run.paused():
+            super().log(logs, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         was_evaluating, self._rl_evaluating = self._rl_evaluating, True
         try:
-            with self._rl_tracker.paused():
+            with self._rl_run.paused():
                 return super().evaluate(*args, **kwargs)
         finally:
             self._rl_evaluating = was_evaluating
@@ -92,13 +94,13 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         return loss
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        self.state.stateful_callbacks[_STATE_KEY] = self._rl_tracker.state_dict()
-        with self._rl_tracker.paused():
+        self.state.stateful_callbacks[_STATE_KEY] = self._rl_run.state()
+        with self._rl_run.paused():
             return super()._save_checkpoint(*args, **kwargs)
 
     def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> Any:
         # Without its inner phases, generation and reward, this hook is mostly scoring.
-        with self._rl_tracker._loop_phase("logprobs"):
+        with self._rl_run.phase("logprobs"):
             batch = super()._generate_and_score_completions(*args, **kwargs)
         if self._rl_is_training and batch.get("sampling_per_token_logps") is not None:
             if batch.get("old_per_token_logps") is not None:
@@ -110,30 +112,21 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         return batch
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._rl_tracker._loop_phase("generation"):
+        with self._rl_run.phase("generation"):
             generated = super()._generate(*args, **kwargs)
         if self._rl_is_training:
             # Counted here, because `mask_truncated_completions` later zeroes whole rows of masks.
-            prompts, completions, tool_masks = generated[:3]
-            lengths = [len(ids) for ids in completions]
-            written = lengths if tool_masks is None else [sum(mask) for mask in tool_masks]
-            stops = {*self.eos_token_ids, self._tokenizer.pad_token_id}
-            self._rl_tracker.record_tokens(
-                prompt_lengths=[len(ids) for ids in prompts],
-                generation_lengths=written,
-                env_lengths=[total - own for total, own in zip(lengths, written, strict=True)],
-                truncated=[len(ids) > 0 and int(ids[-1]) not in stops for ids in completions],
-            )
+            with self._rl_run.harmless("counting the rollout's tokens"):
+                self._rl_count_tokens(*generated[:3])
         return generated
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
-        with self._rl_tracker._loop_phase("reward"):
+        with self._rl_run.phase("reward"):
             per_function = super()._calculate_rewards(*args, **kwargs)
         # Every rank gets all ranks' rewards, and a group may span ranks. One records them whole.
         if self._rl_is_training and self.accelerator.is_main_process:
-            rewards = (per_function * self.reward_weights.to(per_function.device)).nansum(1)
-            rewards = rewards.masked_fill(per_function.isnan().all(1), torch.nan)
-            self._rl_tracker.record_rewards(rewards, group_size=self.num_generations)
+            with self._rl_run.harmless("reading the rewards"):
+                self._rl_record_rewards(per_function)
         return per_function
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
@@ -146,35 +139,62 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
     def _rl_is_training(self) -> bool:
         return bool(self.model.training) and not self._rl_evaluating
 
-    def _rl_compare(self, trainer_logprobs: Tensor, batch: Mapping[str, Tensor]) -> None:
-        mask = batch["completion_mask"]
-        self._rl_tracker.record_logprobs(
-            trainer_logprobs,
-            batch["sampling_per_token_logps"],
-            mask * batch["tool_mask"] if "tool_mask" in batch else mask,
-            prompt_mask=batch["prompt_mask"],
+    def _rl_count_tokens(self, prompts: Any, completions: Any, tool_masks: Any) -> None:
+        lengths = [len(ids) for ids in completions]
+        written = lengths if tool_masks is None else [sum(mask) for mask in tool_masks]
+        stops = {*self.eos_token_ids, self._tokenizer.pad_token_id}
+        self.rl_tracker.record_tokens(
+            prompt_lengths=[len(ids) for ids in prompts],
+            generation_lengths=written,
+            env_lengths=[total - own for total, own in zip(lengths, written, strict=True)],
+            truncated=[len(ids) > 0 and int(ids[-1]) not in stops for ids in completions],
         )
+
+    def _rl_record_rewards(self, per_function: Tensor) -> None:
+        rewards = (per_function * move(self.reward_weights, per_function.device)).nansum(1)
+        rewards = rewards.masked_fill(per_function.isnan().all(1), torch.nan)
+        self.rl_tracker.record_rewards(rewards, group_size=self.num_generations)
+
+    def _rl_compare(self, trainer_logprobs: Tensor, batch: Mapping[str, Tensor]) -> None:
+        with self._rl_run.harmless("comparing the log-probs"):
+            mask = batch["completion_mask"]
+            self.rl_tracker.record_logprobs(
+                trainer_logprobs,
+                batch["sampling_per_token_logps"],
+                mask * batch["tool_mask"] if "tool_mask" in batch else mask,
+                prompt_mask=batch["prompt_mask"],
+            )
+
+
+def _make_run(given: Mapping[str, Any]) -> Run:
+    settings = {"prefix": "rlmetrics/train/", "on_bad_input": "warn", **given}
+    settings["rename"] = {**_BLIND_KEYS, **(settings.get("rename") or {})}
+    of_run = {
+        name: settings.pop(name) for name in ("on_mismatch", "process_group") if name in given
+    }
+    return Run(Settings(**settings), **of_run)
 
 
 class _StepEvents(TrainerCallback):
     """Follows the Trainer's optimizer steps."""
 
-    def __init__(self, tracker: ManagedTracker) -> None:
-        self._tracker = tracker
+    def __init__(self, run: Run) -> None:
+        self._run = run
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._tracker._start_new_run(keep_totals=False)
+        self._run.reset(keep_totals=False)
         if saved := state.stateful_callbacks.get(_STATE_KEY):
-            self._tracker.load_state_dict(saved)
-        self._tracker._set_background("data")
+            self._run.load_state(saved)
+        self._run.expect_first_step(is_resumed=state.global_step > 0)
+        self._run.mark("data")
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._tracker._set_background("training")
+        self._run.mark("training")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._tracker._must_stop(self._tracker._close_step()):
+        if self._run.end_step().must_stop:
             control.should_training_stop = control.should_log = True
-        self._tracker._set_background("data")
+        self._run.mark("data")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._tracker._set_background(None)
+        self._run.stop()

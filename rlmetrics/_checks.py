@@ -1,8 +1,9 @@
 """Checks of settings. Each returns the value in its plain Python form, or says what is wrong."""
 
 import difflib
+import itertools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -18,10 +19,28 @@ def number(name: str, value: Any, *, above: float = -math.inf, below: float = ma
     return float(value)
 
 
-def count(name: str, value: Any, *, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"`{name}` must be an integer of at least {least}, got {value!r}.")
+def count(name: str, value: Any, *, least: int = 1, most: float = math.inf) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise ValueError(f"`{name}` must be an integer {wanted}, got {value!r}.")
     return int(value)
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"`{name}` must be a finite number from 0 up, got {value!r}.")
+    return float(value)
+
+
+def clock(value: Any) -> Callable[[], float]:
+    if not callable(value):
+        raise ValueError(f"`clock` must be a function that returns seconds, got {value!r}.")
+    function: Callable[[], float] = value
+    return function
 
 
 def flag(name: str, value: Any) -> bool:
@@ -30,11 +49,14 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def items(name: str, value: Any) -> tuple[Any, ...]:
+def items(name: str, value: Any, *, most: int = 4096) -> tuple[Any, ...]:
     """Require a list or tuple. A bare string would be read letter by letter."""
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise ValueError(f"`{name}` must be a list or tuple, got {value!r}.")
-    return tuple(value)
+    found = tuple(itertools.islice(value, most + 1))
+    if len(found) > most:
+        raise ValueError(f"`{name}` may have at most {most:,} entries.")
+    return found
 
 
 def choice(name: str, value: Any, options: Collection[str]) -> str:

@@ -2,13 +2,14 @@
 
 import functools
 import sys
-import warnings
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+
+from rlmetrics._warnings import warn
 
 Function = Callable[..., tuple[Tensor, ...]]
 P = ParamSpec("P")
@@ -48,8 +49,7 @@ class Compiled:
             except Exception as error:  # the compiler's failures share no base class
                 self._works = False
                 cause = f"{type(error).__name__}: {error}".splitlines()[0]
-                message = f"rlmetrics: `compile=True` failed, so it runs eagerly. {cause}"
-                warnings.warn(message, stacklevel=2)
+                warn(f"`compile=True` failed, so it runs eagerly. {cause}")
         return self._function(*tiles)
 
     def _run(self, *tiles: Tensor) -> tuple[Tensor, ...]:

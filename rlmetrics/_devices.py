@@ -45,3 +45,10 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         tensor = pinned.copy_(tensor)
     return tensor.to(device, non_blocking=streamed or device.type == "meta")
+
+
+def current_stream(device: torch.device) -> Any:
+    """The stream on which the calling thread's work on a device is queued, if it has streams."""
+    if device.type not in _STREAMED:
+        return None
+    return getattr(torch, device.type).current_stream(device)

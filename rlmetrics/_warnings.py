@@ -1,19 +1,37 @@
-"""Warnings that a long run on many ranks should show once."""
+"""Warnings that point at the user's own line, and that a long run shows once."""
 
+import sys
 import warnings
-from typing import Any
+from types import FrameType
 
-from rlmetrics import _sync
+# Packages whose frames lie between the user's code and ours.
+_NOT_THE_USER = sys.stdlib_module_names | {
+    *("rlmetrics", "torch", "torchmetrics", "accelerate", "transformers", "trl", "ray"),
+    *("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"),
+}
+
+
+def warn(message: str) -> None:
+    message = f"rlmetrics: {message}"
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_USER:
+        frame, level = frame.f_back, level + 1
+    if frame is None:  # as in a spawned process; a file that does not exist has no line to quote
+        warnings.warn_explicit(message, UserWarning, "<rlmetrics>", 0, module="rlmetrics")
+    else:
+        warnings.warn(message, stacklevel=level)
 
 
 class WarnOnce:
-    """Warns once per topic, on the first rank of the group."""
+    """Warns once per topic. Past `_MOST_TOPICS`, further ones would only be noise."""
+
+    _MOST_TOPICS = 256
 
     def __init__(self) -> None:
-        self._topics: set[str] = set()
+        self._topics: dict[str, object] = {}
 
-    def __call__(self, topic: str, message: str, group: Any = None) -> None:
-        if topic not in self._topics:
-            self._topics.add(topic)
-            if _sync.rank(group) == 0:
-                warnings.warn(f"rlmetrics: {message}", stacklevel=2)
+    def __call__(self, topic: str, message: str) -> None:
+        mine = object()  # setdefault is atomic, so of several threads only one warns
+        if len(self._topics) < self._MOST_TOPICS and self._topics.setdefault(topic, mine) is mine:
+            warn(message)

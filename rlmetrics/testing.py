@@ -1,6 +1,5 @@
 """Assertions for parity tests between models, engines and parallel layouts."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS, Diagnosis
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
+from rlmetrics._warnings import warn
 from rlmetrics.functional import valid_logprobs
 from rlmetrics.metrics._mismatch import diagnose
 
@@ -103,7 +103,7 @@ def assert_logprob_parity(
     )
     if diagnosis.severity == "ok" and not diagnosis.evidence["invalid_logprob_tokens"]:
         if diagnosis.cause == "unknown":
-            warnings.warn(f"rlmetrics: parity rests on the KL alone. {diagnosis}", stacklevel=2)
+            warn(f"parity rests on the KL alone. {diagnosis}")
         return diagnosis
     logprobs = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
     worst = _worst_tokens(read_tokens(logprobs, mask, sample_mask, cu_seqlens), cu_seqlens)

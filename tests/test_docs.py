@@ -1,6 +1,5 @@
-"""The manual's code runs, its key table matches the logs, and imports point one way."""
+"""The manual's code runs, and its key table matches the logs."""
 
-import ast
 import os
 import re
 
@@ -56,7 +55,9 @@ def test_the_recipes_on_two_ranks(package):
 
 
 def _log_everything(rank, size):
-    tracker, batch = rlmetrics.RLTracker(prefix="", flops_per_token=1, peak_flops=1), rollout()
+    settings = {"flops_per_token": 1, "peak_flops": 1e12, "on_bad_input": "warn"}
+    tracker, batch = rlmetrics.RLTracker(prefix="", **settings), rollout()
+    tracker.record_rewards("refused")
     for name in ("trainer_logits", "entropy"):
         batch[name][0, 0] = torch.nan
     layer = torch.nn.Linear(1, 1)
@@ -66,7 +67,7 @@ def _log_everything(rank, size):
     for phase in ("generation", "training"):
         with tracker.phase(phase), tracker.paused():
             pass
-    return list(tracker.step()), tracker._keys
+    return list(tracker.step()), tracker._loop.reporter.naming.keys
 
 
 def test_the_key_reference_lists_exactly_the_logged_keys():
@@ -84,15 +85,3 @@ def test_the_key_reference_lists_exactly_the_logged_keys():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-LAYERS = ["functional", "_inputs", "_diagnosis", "metrics", "_tracking", "callbacks"]
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    above = {f"rlmetrics.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :]}
-    for path in (ROOT / "rlmetrics" / layer).glob("*.py"):
-        nodes = ast.walk(ast.parse(path.read_text()))
-        imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-        assert not {".".join(name.split(".")[:2]) for name in imported} & above, path

@@ -14,7 +14,7 @@ ENOUGH_TOKENS = 64
 ENOUGH_IN_A_GROUP = 12
 
 
-class Lean(NamedTuple):
+class Tally(NamedTuple):
     """How many tokens have a gap in a given direction, and how many against it."""
 
     along: float
@@ -58,10 +58,10 @@ class Gaps:
     def tokens(self) -> float:
         return sum(self._higher_and_lower(0))
 
-    def lean(self, direction: int, at_least: float = 0.0) -> Lean:
+    def tally(self, direction: int, at_least: float = 0.0) -> Tally:
         """Count the gaps of `at_least` some size. A `direction` of +1: the trainer is higher."""
         higher, lower = self._higher_and_lower(max(1, bisect.bisect_left(LEVEL_STARTS, at_least)))
-        return Lean(higher, lower) if direction > 0 else Lean(lower, higher)
+        return Tally(higher, lower) if direction > 0 else Tally(lower, higher)
 
     def quantile(self, share: float) -> float:
         """The size below which `share` of the tokens lie, interpolated within its level."""
@@ -91,7 +91,7 @@ class Gaps:
         splits = []
         for start, end in ((0, 2), (1, 2), (1, 3), (1, 4)):
             likely = self[start:end]
-            direction = +1 if likely.lean(+1).share > 0.5 else -1
+            direction = +1 if likely.tally(+1).share > 0.5 else -1
             splits.append(Split(likely, self[end:], direction, likely.quantile(0.75)))
         return splits
 

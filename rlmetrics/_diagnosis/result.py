@@ -18,7 +18,7 @@ Cause = Literal[
 ]
 Severity = Literal["ok", "warning", "error"]
 
-Keys = Mapping[str, float]
+Numbers = Mapping[str, float]
 
 DEFAULT_KL_BANDS = (5e-3, 2e-2)
 
@@ -29,7 +29,7 @@ class Finding(NamedTuple):
     cause: Cause
     seen: str
     advice: str
-    evidence: Keys
+    evidence: Numbers
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ again. So no rule rests on statistical significance alone. Each also needs an ef
 does not reach, however many tokens there are.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from rlmetrics._diagnosis import sampling_faults, scoring_faults
 from rlmetrics._diagnosis.gaps import ENOUGH_IN_A_GROUP, ENOUGH_TOKENS, Gaps
-from rlmetrics._diagnosis.result import Cause, Diagnosis, Finding, Keys, Severity
-from rlmetrics._state import Totals
+from rlmetrics._diagnosis.result import Cause, Diagnosis, Finding, Numbers, Severity
+from rlmetrics._state.layout import Totals
 
 _ROUTINE_OUTLIER_KL = 0.1  # mild outliers are routine in mixture-of-experts models
 _LOUDEST_NOISE_KL = 1.0  # int8 activations in a small model reach 0.6
@@ -26,7 +26,7 @@ _SEVERITY: dict[Cause, Severity] = {
 
 
 def diagnose_totals(
-    totals: Totals, values: Mapping[str, float | None], kl_bands: tuple[float, float]
+    totals: Totals, values: Mapping[str, float | None], kl_bands: Sequence[float]
 ) -> Diagnosis:
     """Diagnose a merged `LogprobMismatch` state, given with the values derived from it."""
     keys = {key: value for key, value in values.items() if value is not None}
@@ -62,7 +62,7 @@ def diagnose_totals(
     return Diagnosis(finding.cause, severity, evidence | dict(finding.evidence), message)
 
 
-def _exact(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+def _exact(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
     """Two float32 implementations differ by about 1e-5, and float16 by a hundred times that."""
     largest = keys["logprob_abs_diff_max"]
     if largest > 2e-3 or keys["gen_kl_error"] > 1e-8:
@@ -71,7 +71,7 @@ def _exact(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     return Finding("exact", message, "", {"logprob_abs_diff_max": largest})
 
 
-def _too_thin(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+def _too_thin(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
     if gaps.tokens >= ENOUGH_TOKENS:
         return None
     return Finding(
@@ -79,9 +79,9 @@ def _too_thin(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     )
 
 
-def _one_sided_part(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+def _one_sided_part(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
     """Against a filler of 0, every relative gap is about 1 or more, and all have the same sign."""
-    far = max((gaps.lean(direction, 0.5) for direction in (+1, -1)), key=lambda lean: lean.along)
+    far = max((gaps.tally(direction, 0.5) for direction in (+1, -1)), key=lambda tally: tally.along)
     if far.share < 0.97 or far.along < max(2 * ENOUGH_IN_A_GROUP, gaps.tokens / 10):
         return None
     return Finding(
@@ -93,7 +93,7 @@ def _one_sided_part(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     )
 
 
-def _stale(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+def _stale(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
     """Older weights look like noise, so only the reported lag can tell them apart."""
     if not (lag := keys.get("policy_lag_max")):
         return None
@@ -105,11 +105,11 @@ def _stale(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     )
 
 
-def _noise(totals: Totals, keys: Keys, gaps: Gaps) -> Finding:
+def _noise(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding:
     """Rounding moves tokens both ways. A strong lean that fits no rule above is left unnamed."""
     evidence = {"relative_gap_median": gaps.typical(0.5)}
     for likely, _, direction, _ in gaps.splits:
-        moved = likely.lean(direction, 0.25)
+        moved = likely.tally(direction, 0.25)
         if moved.share >= 0.97 and moved.along >= max(2 * ENOUGH_IN_A_GROUP, likely.tokens / 2):
             return Finding(
                 "unknown",
@@ -132,7 +132,7 @@ def _noise(totals: Totals, keys: Keys, gaps: Gaps) -> Finding:
 
 
 # The first rule that fits decides. Faults that break everything come before the subtle ones.
-_RULES: tuple[Callable[[Totals, Keys, Gaps], Finding | None], ...] = (
+_RULES: tuple[Callable[[Totals, Numbers, Gaps], Finding | None], ...] = (
     _exact,
     _too_thin,
     scoring_faults.shifted,

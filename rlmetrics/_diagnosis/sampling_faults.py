@@ -1,27 +1,27 @@
 """Rules for sampling settings that reshape the distribution on one side only."""
 
-from rlmetrics._diagnosis.gaps import LEVEL_STARTS, Gaps, Lean
-from rlmetrics._diagnosis.result import Finding, Keys
-from rlmetrics._state import Totals
+from rlmetrics._diagnosis.gaps import LEVEL_STARTS, Gaps, Tally
+from rlmetrics._diagnosis.result import Finding, Numbers
+from rlmetrics._state.layout import Totals
 
 
-def temperature(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+def temperature(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
     """Scaling the logits by b moves a log-prob by about (b - 1) (log p + entropy).
 
     So all likely tokens move one way, and the rare ones move the other way.
     """
     for likely, rarer, direction, size in gaps.splits:
-        moved = likely.lean(direction, size / 8)
+        moved = likely.tally(direction, size / 8)
         # A small shift must be unanimous to stand out from a biased rounding, and a large one
         # leaves noise little room to move a token back.
         needed = 0.99 if size < 0.15 else 0.92 if size < 0.5 else 0.95
         if size < 0.05 or moved.share < needed or moved.sigmas < 3.5:
             continue
         # Where the direction turns depends on the entropy, so try each set of the rarest bands.
-        backs = (rarer[band:].lean(-direction, size / 8) for band in range(len(rarer)))
+        backs = (rarer[band:].tally(-direction, size / 8) for band in range(len(rarer)))
         back = max(backs, key=lambda found: found.sigmas)
         # A strong temperature draws few rare tokens, but moves each further than noise could.
-        far = rarer.lean(-direction, max(0.25, size / 4)).along
+        far = rarer.tally(-direction, max(0.25, size / 4)).along
         strong = size >= 0.5 and moved.share >= 0.97 and far >= max(2, 0.04 * rarer.tokens)
         if strong or (back.share >= 0.8 and back.sigmas >= 3):
             shares = {"likely_moved_one_way": moved.share, "rare_moved_back": back.share}
@@ -29,7 +29,7 @@ def temperature(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     return None
 
 
-def temperature_of_flat_model(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+def temperature_of_flat_model(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
     """An untrained model has no likely tokens, but one entropy: its gap is linear in log p."""
     tokens, gap, logprob = gaps.tokens, totals["sum_d"], totals["sum_s"]
     logprob_spread = totals["sum_ss"] - logprob**2 / tokens
@@ -39,13 +39,13 @@ def temperature_of_flat_model(totals: Totals, keys: Keys, gaps: Gaps) -> Finding
     covariance = totals["sum_sd"] - gap * logprob / tokens
     slope = covariance / logprob_spread
     # The line must cross zero among the tokens, as one distribution cannot lie above another.
-    crosses = 0.05 < gaps.lean(+1).share < 0.95
+    crosses = 0.05 < gaps.tally(+1).share < 0.95
     if abs(slope) < 0.02 or slope * covariance < 0.75 * gap_spread or not crosses:
         return None
     return _temperature_finding(+1 if slope > 0 else -1, {"logit_scale": 1 + slope})
 
 
-def _temperature_finding(direction: int, evidence: Keys) -> Finding:
+def _temperature_finding(direction: int, evidence: Numbers) -> Finding:
     sharper, flatter = ("trainer", "sampler")[::direction]
     return Finding(
         "temperature",
@@ -57,7 +57,7 @@ def _temperature_finding(direction: int, evidence: Keys) -> Finding:
     )
 
 
-def sampling_filter(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+def sampling_filter(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
     """Renormalising over the kept tokens raises each of them, rare or likely, and lowers none."""
     for split in gaps.splits:
         if _cuts_everywhere(*split) or _cuts_in_places(*split[:3]):
@@ -70,7 +70,7 @@ def sampling_filter(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
                 "Turn the filter off (top_p=1, no top_k), or apply it on both sides. A "
                 "repetition penalty on one side, or zero padding inside the mask, looks the same.",
                 {
-                    "tokens_moved_one_way": gaps.lean(direction).share,
+                    "tokens_moved_one_way": gaps.tally(direction).share,
                     "sampling_importance_ratio": keys["sampling_importance_ratio"],
                 },
             )
@@ -79,19 +79,19 @@ def sampling_filter(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
 
 def _cuts_everywhere(likely: Gaps, rarer: Gaps, direction: int, size: float) -> bool:
     """Top-p cuts a similar mass at every position: a lot for a likely token, little for others."""
-    moved, others = likely.lean(direction, size / 4), rarer.lean(direction)
+    moved, others = likely.tally(direction, size / 4), rarer.tally(direction)
     stands_out = size >= 0.25 and moved.share >= 0.95 and moved.sigmas >= 5
     follows = others.share >= 0.65 and others.sigmas >= 3
-    return stands_out and follows and rarer[-2:].lean(direction).share >= 0.55
+    return stands_out and follows and rarer[-2:].tally(direction).share >= 0.55
 
 
 def _cuts_in_places(likely: Gaps, rarer: Gaps, direction: int) -> bool:
     """Top-k cuts much only where the entropy is high. Above the noise, all gaps are one-sided."""
-    if likely.lean(direction).share < 0.6:
+    if likely.tally(direction).share < 0.6:
         return False
     for size in LEVEL_STARTS[1 : LEVEL_STARTS.index(0.5)]:
-        moved, top = rarer.lean(direction, size), likely.lean(direction, size)
-        both = Lean(moved.along + top.along, moved.against + top.against)
+        moved, top = rarer.tally(direction, size), likely.tally(direction, size)
+        both = Tally(moved.along + top.along, moved.against + top.against)
         common = moved.along >= 0.05 * rarer.tokens and moved.sigmas >= 3 and both.sigmas >= 5
         # Below the size of ordinary noise, a biased rounding can be as lopsided as nine to one.
         if common and min(moved.share, both.share) >= (0.9 if size > 0.1 else 0.95):

@@ -3,9 +3,9 @@
 import math
 
 from rlmetrics._diagnosis.gaps import ENOUGH_IN_A_GROUP, ENOUGH_TOKENS, Gaps
-from rlmetrics._diagnosis.result import Finding, Keys
+from rlmetrics._diagnosis.result import Finding, Numbers
 from rlmetrics._kernels.histograms import JS_CENTRES, js_of_worst
-from rlmetrics._state import Totals
+from rlmetrics._state.layout import Totals
 
 
 def _gap_after_shift(totals: Totals) -> float | None:
@@ -16,7 +16,7 @@ def _gap_after_shift(totals: Totals) -> float | None:
     return best / float(totals["prob_gap_in_place"])
 
 
-def shifted(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+def shifted(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
     """Each token matches the other side's neighbour far better than the token in its own place."""
     left = _gap_after_shift(totals)
     if left is None or left >= 0.5:
@@ -32,7 +32,7 @@ def shifted(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     )
 
 
-def padding(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+def padding(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
     """Attended padding changes the context, which moves tokens both ways, in padded rows only."""
     unpadded, padded = map(Gaps.from_table, totals["gaps_by_padding"])
     if min(unpadded.tokens, padded.tokens) < ENOUGH_IN_A_GROUP:
@@ -43,7 +43,7 @@ def padding(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     if affected < max(least, 3.5 * clean):
         return None
     # A filter may spare a row of near-certain tokens too, but its gaps are one-sided and bounded.
-    if affected < 2 and not 0.05 < gaps.lean(+1, 0.125).share < 0.95:
+    if affected < 2 and not 0.05 < gaps.tally(+1, 0.125).share < 0.95:
         return None
     return Finding(
         "padding",
@@ -53,7 +53,7 @@ def padding(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     )
 
 
-def unrelated(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+def unrelated(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
     """A token's own counterpart predicts it no better than some other token does."""
     correlation, gap = keys.get("prob_pearson", 1.0), keys["logprob_abs_diff_mean"]
     neighbour = _gap_after_shift(totals) or 1.0
@@ -70,7 +70,7 @@ def unrelated(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
     )
 
 
-def outliers(totals: Totals, keys: Keys, gaps: Gaps) -> Finding | None:
+def outliers(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
     """A few tokens lie far outside the bulk of the gaps, and hold most of the divergence."""
     bulk = gaps.typical(0.9)
     far_js = math.log(math.cosh(max(1.0, 6 * bulk) / 2))

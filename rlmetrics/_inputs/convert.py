@@ -8,10 +8,6 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from rlmetrics._devices import common_device, move, state_device
-
-__all__ = ["Data", "common_device", "from_column", "move", "state_device", "to_tensor"]
-
 Data: TypeAlias = Tensor | npt.NDArray[Any] | Sequence[Any]
 """A tensor, a NumPy array, or lists of numbers, which may be ragged and hold `None`."""
 

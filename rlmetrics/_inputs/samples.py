@@ -1,6 +1,6 @@
 """The samples of one call: how many there are, which count, and which tokens belong to each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,36 +9,6 @@ from torch import Tensor
 from rlmetrics._devices import move
 from rlmetrics._inputs.convert import to_tensor
 from rlmetrics._inputs.ragged import Ragged, describe_shape, row_of_each_slot
-
-
-class RefusedInputError(ValueError):
-    """Values that were found to be wrong on the device, and are reported once it is read."""
-
-    def __init__(self, message: str | Iterable[str]) -> None:
-        if not isinstance(message, str):
-            message = (
-                " ".join(f"`{name}` {_explain(name)}" for name in dict.fromkeys(message))
-                + " The calls that passed it were left out. All else is kept for the next report."
-            )
-        super().__init__(message)
-
-
-def _explain(name: str) -> str:
-    if name.endswith("mask") or name == "truncated":
-        return (
-            "held values other than 0 and 1, such as token ids or weights. Pass a bool mask "
-            "that is true for the tokens that count."
-        )
-    if name.endswith("lengths") or name == "num_tokens":
-        return "held a negative or fractional count. Drop filler rows with `sample_mask`."
-    if name in ("policy_lag", "seconds"):
-        return "held a negative or non-finite value. Pass a number from 0 up."
-    if name == "cu_seqlens":
-        return "must start at 0, never fall, and end within the packed row."
-    return (
-        "had a row whose length does not fit the mask, `generation_lengths` or `cu_seqlens`. Give "
-        "one value per selected token, or one per slot from the start of the row."
-    )
 
 
 def is_count(values: Tensor) -> Tensor:

@@ -81,10 +81,10 @@ def is_finite(values: Tensor) -> Tensor:
     return values.abs() < math.inf
 
 
-def masked_spread(values: Tensor, mask: Tensor) -> Tensor:
+def masked_moments(values: Tensor, mask: Tensor) -> Tensor:
     """Count, mean and summed squared deviation of the selected values, along the last axis."""
     values, outside = values.double(), ~mask
     count = mask.sum(-1, dtype=torch.float64)
     mean = values.masked_fill(outside, 0).sum(-1) / count.clamp(min=1)
     deviation = (values - mean[..., None]).square_().masked_fill_(outside, 0).sum(-1)
-    return torch.stack([count, mean, deviation])
+    return torch.stack([count, mean, deviation], dim=-1)

@@ -1,1 +1,1 @@
-"""Turns what the ranks recorded during a step into one row of logs."""
+"""Records a loop's steps, reduces them over the ranks, and names their keys."""

@@ -1,133 +1,152 @@
-"""What one rank records during a step, and how the ranks' records become one report."""
+"""One loop's open step on this rank."""
 
-import math
-import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from rlmetrics import _sync
-from rlmetrics._inputs.samples import RefusedInputError
-from rlmetrics._tracking.report import Report
+from rlmetrics import _transport
+from rlmetrics._compile import never_traced
+from rlmetrics._families.gradients import GradientFamily
+from rlmetrics._families.tokens import count_tokens
+from rlmetrics._state.snapshot import Snapshot
+from rlmetrics._timing.accelerator import peak_memory
+from rlmetrics._timing.stopwatch import Stopwatch
+from rlmetrics._timing.timesheet import Lap
+from rlmetrics._tracking import refusals
+from rlmetrics._tracking.pending import Pending
 from rlmetrics._tracking.settings import Settings
-from rlmetrics._tracking.stopwatch import OTHER, PAUSED, Stopwatch, reduce_times
+from rlmetrics._tracking.times import TIMES, rank_times
 
-_HEADER = ("fingerprint", "rank", "is_replica", "peak_memory")
+_MOST_CAUSES = 64
+
+
+class Closed(NamedTuple):
+    """A step as it was taken from a recorder, in case it has to be put back."""
+
+    data: Snapshot
+    lap: Lap
+    untimed: bool
+    calls: Counter[str]
 
 
 class Recorder:
-    """One loop's metrics and stopwatch.
+    """Takes calls from any thread, and keeps their data where it is until the step is closed.
 
-    Its packed row is a header, the seconds per label (NaN if never entered), a flag per family
-    that was recorded, and each family's state. The settings alone fix that layout.
+    Args:
+        warn: Shows a warning once per topic, if this is the first rank.
+        running: See `Stopwatch`.
+
+    Attributes:
+        strict: Raise at bad input. Otherwise the call is left out, counted and warned of.
+        calls: How often each family was recorded in this step.
     """
 
-    def __init__(self, settings: Settings, background: str | None = OTHER) -> None:
-        self.settings = settings
-        self.metrics = settings.make_metrics()
-        self.stopwatch = Stopwatch(settings.clock, background)
-        self._labels = (*settings.phases, OTHER, PAUSED)
-        sizes = [metric._layout.size for metric in self.metrics.values()]
-        self._sizes = [len(_HEADER), len(self._labels), len(self.metrics), *sizes]
-        shared = (self._labels, settings.num_devices, settings.num_sampler_devices)
-        names = [metric._state_name for metric in self.metrics.values()]
-        self._fingerprint = zlib.crc32(repr((shared, names)).encode())
+    def __init__(
+        self, settings: Settings, warn: Callable[[str, str], None], *, running: bool
+    ) -> None:
+        self._settings, self._warn = settings, warn
+        self.strict = settings.on_bad_input == "raise"
+        self.stopwatch = Stopwatch(settings.clock, running=running)
+        self.calls: Counter[str] = Counter()
+        self._pending = Pending()
+        self._causes_sent: set[str] = set()
 
-    def calls(self) -> dict[str, int]:
-        """How often each family was recorded since the last report."""
-        return {name: metric.update_count for name, metric in self.metrics.items()}
+    def record(
+        self, name: str, arguments: Mapping[str, Any], names: Mapping[str, str] | None = None
+    ) -> None:
+        """Record one call of a family. `names` holds the user's own names for the arguments."""
+        try:
+            self.add(name, arguments, names)
+        except Exception as error:
+            self.refuse(error, names)
+
+    @never_traced
+    def add(
+        self, name: str, arguments: Mapping[str, Any], names: Mapping[str, str] | None = None
+    ) -> None:
+        """Like `record`, but what is wrong at the call is always raised."""
+        family = self._settings.families[name]
+        if name == GradientFamily.name:
+            arguments = {**arguments, "update": self.calls[name]}
+        with family.without_autograd():
+            measurement = family.measure(**arguments).screened()
+            faults = refusals.fault_parts(measurement, names or {})
+            self._pending.add([*measurement.parts, *faults])
+        self.calls[name] += bool(measurement.parts or measurement.faults)
+
+    def refuse(
+        self, error: Exception, names: Mapping[str, str] | None = None, calls: int = 1
+    ) -> None:
+        """Raise the error, or count the calls that it cost and have the first rank warn."""
+        is_bad_input = type(error) in (TypeError, ValueError)
+        if is_bad_input and names:
+            error.args = (refusals.in_users_words(str(error), names),)
+        if self.strict:
+            raise error
+        message = str(error)
+        if not isinstance(error, TypeError | ValueError):
+            message = f"Recording failed with {type(error).__name__}: {message}".splitlines()[0]
+        topic, warning = refusals.concern(message)
+        is_new = topic not in self._causes_sent and len(self._causes_sent) < _MOST_CAUSES
+        rank = _transport.rank()
+        sent = f"On rank {rank}: " * (rank > 0) + message if is_new else None
+        self._pending.add(tables=refusals.notice_tables(sent, calls))
+        if is_new:
+            self._causes_sent.add(topic)
+            self._warn(topic, warning)
+
+    def close(self) -> Closed:
+        """Take the step's data and times, which waits for the device. Follow it with `resume`."""
+        calls, self.calls = self.calls, Counter()
+        try:
+            data = self._pending.take().read()
+        except Exception as error:  # this rank must still join the collective
+            self.refuse(error, calls=calls.total())
+            notices = self._pending.take().only(lambda name, _: name.family == refusals.NOTICES)
+            data = notices.read()
+        # The clock is read last, so that it includes the wait for the device.
+        lap, untimed = self.stopwatch.lap()
+        return Closed(data, lap, untimed, calls)
+
+    def as_peer(self, closed: Closed) -> Snapshot:
+        """What this rank brings to the merge across ranks."""
+        data = self.own_share(closed.data)
+        times = rank_times(
+            closed.lap,
+            self._settings.phases,
+            rank=_transport.rank(),
+            tokens=None if self._settings.is_replica else count_tokens(data).tokens,
+            peak_memory=peak_memory(),
+            untimed=closed.untimed,
+        )
+        return Snapshot({**data.tables, TIMES: times})
+
+    def own_share(self, data: Snapshot) -> Snapshot:
+        """Leave out what another rank records too. A replica's refusals may be its alone."""
+        if not self._settings.is_replica:
+            return data
+        kept = (GradientFamily.name, refusals.FAULTS, refusals.NOTICES)
+        return data.only(lambda name: name.family in kept)
+
+    def resume(self) -> None:
+        """Start the next step's clock."""
+        self.stopwatch.resume()
+
+    def reopen(self, closed: Closed) -> None:
+        """Put a step back, without the faults that have been raised."""
+        data = closed.data.only(lambda name: name.family != refusals.FAULTS)
+        self._pending.add(tables=data.tables.items())
+        self.calls.update(closed.calls)
+        self.stopwatch.resume(carry=closed.lap)
+
+    def open_tokens(self, *, from_devices: bool) -> Snapshot:
+        """Look at the open step's token counts, and leave them in it."""
+        unread = self._pending.peek(
+            lambda name, device: name.family == "tokens" and (from_devices or device == "cpu")
+        )
+        return self.own_share(unread.read())
 
     def clear(self) -> None:
-        for metric in self.metrics.values():
-            if metric.update_count:
-                metric.reset()
+        self._pending.take()
+        self.calls = Counter()
         self.stopwatch.restart()
-
-    def pack(self) -> Tensor:
-        """Read the clock and the states into one CPU vector, which waits for the device."""
-        seconds = self.stopwatch.read()
-        is_replica = self.settings.is_replica
-        counted = [
-            calls > 0 and (name == "gradients" or not is_replica)
-            for name, calls in self.calls().items()
-        ]
-        memory = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
-        head: list[float] = [self._fingerprint, _sync.rank(), is_replica, memory]
-        head += [*(seconds.get(label, math.nan) for label in self._labels), *counted]
-        states = [
-            metric._state if is_counted else metric._empty
-            for metric, is_counted in zip(self.metrics.values(), counted, strict=True)
-        ]
-        # The clock has waited for the device already, so each of these copies is short.
-        parts = [torch.from_numpy(np.array(head, dtype=np.float64)), *(s.cpu() for s in states)]
-        return torch.cat(parts)
-
-    def reduce(self, rows: Tensor) -> Report:
-        """Reduce `[ranks, size]` packed rows."""
-        header, seconds, recorded, *families = rows.split(self._sizes, dim=1)
-        fingerprints, ranks, is_replica, memory = header.numpy().T
-        if (fingerprints != fingerprints[0]).any():
-            odd = int(ranks[(fingerprints != fingerprints[0]).argmax()])
-            raise ValueError(
-                f"Ranks {int(ranks[0])} and {odd} built their trackers with different settings. "
-                "Pass the same ones on every rank; only `is_replica` may differ."
-            )
-        by_rank = dict(zip(self.metrics, families, strict=True))
-        states = {
-            name: by_rank[name][0] if len(rows) == 1 else metric._merge_ranks(by_rank[name])
-            for (name, metric), used in zip(
-                self.metrics.items(), recorded.numpy().any(0), strict=True
-            )
-            if used
-        }
-        layouts = {name: metric._layout for name, metric in self.metrics.items()}
-        if refused := [arg for name in states for arg in layouts[name].refused(states[name])]:
-            raise RefusedInputError(refused)
-
-        times = dict(zip(self._labels, seconds.numpy().T, strict=True))
-        step_time, phases = reduce_times(times)
-        balance, slowest = {}, (0.0, 0)
-        if len(rows) > 1:
-            parts = ("prompt", "generation", "env")
-            tokens = sum(layouts["tokens"].column(by_rank["tokens"], p).numpy() for p in parts)
-            generation = np.nan_to_num(times.get("generation", np.zeros(len(rows))))
-            balance = {
-                "max_tokens": float(np.max(tokens)),
-                "mean_tokens": float(np.sum(tokens) / max(1, (is_replica == 0).sum())),
-                "max_generation": float(generation.max()),
-                "mean_generation": float(generation.mean()),
-            }
-            slowest = balance["max_generation"], int(ranks[generation.argmax()])
-        return Report(
-            self.settings,
-            self.metrics,
-            devices=self.settings.num_devices or len(rows),
-            states=states,
-            step_time=step_time,
-            seconds=phases,
-            balance=balance,
-            slowest_generation=slowest,
-            peak_memory=float(memory.max()),
-        )
-
-
-def end_step(recorders: Sequence[Recorder], group: Any) -> list[Report]:
-    """Gather all the recorders in one collective, and clear them.
-
-    If a call was refused, every rank raises, and keeps all else for the next attempt.
-    """
-    packed = [recorder.pack() for recorder in recorders]
-    rows = _sync.gather(torch.cat(packed), group).split([len(row) for row in packed], dim=1)
-    try:
-        reports = [recorder.reduce(part) for recorder, part in zip(recorders, rows, strict=True)]
-    except RefusedInputError:
-        for recorder in recorders:
-            for metric in recorder.metrics.values():
-                metric._forget_refusals()
-        raise
-    for recorder in recorders:
-        recorder.clear()
-    return reports

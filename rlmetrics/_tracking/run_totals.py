@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from rlmetrics import _checks
 from rlmetrics._diagnosis.result import Diagnosis
-from rlmetrics._tracking.report import Report, add_by_key
-from rlmetrics._tracking.stopwatch import PAUSED
+from rlmetrics._families.tokens import TokenTotals
+from rlmetrics._timing.timesheet import PAUSED
+from rlmetrics._tracking.report import Report
 
 # Raise this when a field changes, and have `from_state` convert every earlier version.
 FORMAT_VERSION = 1
@@ -27,13 +29,19 @@ class RunTotals:
         self.steps += 1
         self.cumulative_tokens += int(report.values.get("total_num_tokens") or 0)
         self.samples += int(report.values.get("num_samples") or 0)
-        self.step_seconds += report.step_time
-        devices = report.devices + report.settings.num_sampler_devices
-        self.device_seconds += report.step_time * devices
-        self.phase_seconds = add_by_key(self.phase_seconds, report.seconds)
+        self.step_seconds += report.times.active
+        devices = report.trainer_devices + report.settings.num_sampler_devices
+        self.device_seconds += report.times.active * devices
+        for phase, seconds in report.times.seconds.items():
+            self.phase_seconds[phase] = self.phase_seconds.get(phase, 0.0) + seconds
 
-    def state(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+    def state(self, open_step: TokenTotals | None = None) -> dict[str, Any]:
+        """A resume does not repeat the batches of an open step, so their tokens are added here."""
+        state = {"format_version": FORMAT_VERSION, **asdict(self)}
+        if open_step is not None:
+            state["cumulative_tokens"] += open_step.tokens
+            state["samples"] += open_step.samples
+        return state
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "RunTotals":
@@ -48,14 +56,26 @@ class RunTotals:
         names = [entry.name for entry in fields(cls)]
         if missing := [name for name in names if name not in state]:
             raise ValueError(f"The state lacks {missing}. Pass what `state_dict()` returned.")
-        return cls(**{name: state[name] for name in names})
+        phases = state["phase_seconds"]
+        if not isinstance(phases, Mapping) or not all(isinstance(name, str) for name in phases):
+            raise ValueError(f"The state's `phase_seconds` must be a dict, got {phases!r}.")
+        return cls(
+            steps=_checks.count("steps", state["steps"], least=0),
+            cumulative_tokens=_checks.count(
+                "cumulative_tokens", state["cumulative_tokens"], least=0
+            ),
+            samples=_checks.count("samples", state["samples"], least=0),
+            step_seconds=_checks.seconds("step_seconds", state["step_seconds"]),
+            device_seconds=_checks.seconds("device_seconds", state["device_seconds"]),
+            phase_seconds={n: _checks.seconds("phase_seconds", s) for n, s in phases.items()},
+        )
 
     def summary(self, diagnosis: Diagnosis | None) -> str:
         lines = {}
         seconds, tokens = self.step_seconds, self.cumulative_tokens
         if tokens:
             lines["tokens"] = f"{tokens:,} in {self.samples:,} samples"
-        if tokens and seconds:
+        if tokens and seconds and self.device_seconds:
             per_device = tokens / self.device_seconds
             lines["throughput"] = f"{tokens / seconds:,.1f} tokens/s, {per_device:,.1f} per device"
         if seconds:

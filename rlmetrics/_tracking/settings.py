@@ -1,44 +1,87 @@
-"""The tracker's settings, checked once."""
+"""The tracker's settings. Each has its default and its check here, or in its family."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Literal
 
 from rlmetrics import _checks
-from rlmetrics._tracking.stopwatch import OTHER, PAUSED
-from rlmetrics.metrics import (
-    GradNorm,
-    LogitDivergence,
-    LogprobMismatch,
-    PolicyStats,
-    RewardStats,
-    TokenCounts,
-)
-from rlmetrics.metrics._base import MergeableMetric
+from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS
+from rlmetrics._families.base import Family
+from rlmetrics._families.gradients import GradientFamily
+from rlmetrics._families.logits import LogitFamily
+from rlmetrics._families.mismatch import MismatchFamily
+from rlmetrics._families.policy import PolicyFamily
+from rlmetrics._families.rewards import RewardFamily
+from rlmetrics._families.tokens import TokenFamily
+from rlmetrics._state.encoding import digest
+from rlmetrics._timing.stopwatch import Clock
+from rlmetrics._timing.timesheet import OTHER, PAUSED
 
-DEFAULT_PHASES = ("data", "generation", "reward", "logprobs", "training", "weight_sync")
+OnBadInput = Literal["raise", "warn"]
+
+MOST_PHASES = 256
+_MAY_DIFFER_BY_RANK = ("is_replica", "compile", "clock")
 
 
 @dataclass
 class Settings:
-    """What fixes the packed layout and the derived values. `RLTracker` documents each field."""
+    """`RLTracker` documents each field."""
 
-    phases: Sequence[str]
-    num_devices: int | None
-    num_sampler_devices: int
-    is_replica: bool
-    tail_ratio: float
-    clip_low: float
-    clip_high: float
-    pass_k: Sequence[int]
-    pass_threshold: float
-    kl_bands: tuple[float, float]
-    flops_per_token: float | None
-    peak_flops: float | None
-    compile: bool
-    clock: Callable[[], float]
+    prefix: str = "train/"
+    rename: Mapping[str, str | None] | None = None
+    phases: Sequence[str] = ("data", "generation", "reward", "logprobs", "training", "weight_sync")
+    num_devices: int | None = None
+    num_sampler_devices: int = 0
+    is_replica: bool = False
+    tail_ratio: float = MismatchFamily.tail_ratio
+    clip_low: float = PolicyFamily.clip_low
+    clip_high: float = PolicyFamily.clip_high
+    pass_k: Sequence[int] = RewardFamily.pass_k
+    pass_threshold: float = RewardFamily.pass_threshold
+    kl_bands: Sequence[float] = DEFAULT_KL_BANDS
+    flops_per_token: float | None = None
+    peak_flops: float | None = None
+    compile: bool = MismatchFamily.compile
+    clock: Clock = time.perf_counter
+    on_bad_input: OnBadInput = "raise"
 
     def __post_init__(self) -> None:
-        self.phases = _checks.items("phases", self.phases)
+        if not isinstance(self.prefix, str):
+            raise ValueError(
+                f'`prefix` must be a string such as "train/" or "", got {self.prefix!r}.'
+            )
+        if self.rename is not None and not isinstance(self.rename, Mapping):
+            raise ValueError(f"`rename` must map keys to new names or None, got {self.rename!r}.")
+        self.rename = dict(self.rename or {})
+        self.kl_bands = _checks.kl_bands(self.kl_bands)
+        _checks.flag("is_replica", self.is_replica)
+        _checks.clock(self.clock)
+        _checks.choice("on_bad_input", self.on_bad_input, ("raise", "warn"))
+        self._check_phases()
+        self._check_devices()
+        families = (
+            TokenFamily(),
+            MismatchFamily(self.tail_ratio, self.compile),
+            LogitFamily(),
+            PolicyFamily(self.clip_low, self.clip_high),
+            RewardFamily(self.pass_k, self.pass_threshold),
+            GradientFamily(),
+        )
+        self.families: dict[str, Family] = {family.name: family for family in families}
+        for family in families:  # take their checked forms, which compare equal across ranks
+            vars(self).update({f.name: getattr(family, f.name) for f in fields(family)})
+
+    @cached_property
+    def shared(self) -> dict[str, str]:
+        """The settings on which all ranks must agree, each as a short text."""
+        values = {f.name: getattr(self, f.name) for f in fields(self)}
+        values["rename"] = dict(sorted(values["rename"].items()))
+        return {n: _brief(value) for n, value in values.items() if n not in _MAY_DIFFER_BY_RANK}
+
+    def _check_phases(self) -> None:
+        self.phases = _checks.items("phases", self.phases, most=MOST_PHASES)
         for index, phase in enumerate(self.phases):
             taken = (OTHER, PAUSED, *self.phases[:index])
             if not isinstance(phase, str) or not phase or phase in taken:
@@ -46,13 +89,13 @@ class Settings:
                     f"`phases` holds {phase!r}. Use distinct, non-empty names other than "
                     f"{OTHER!r} and {PAUSED!r}, which are reported by themselves."
                 )
+
+    def _check_devices(self) -> None:
         if self.num_devices is not None:
             self.num_devices = _checks.count("num_devices", self.num_devices)
         self.num_sampler_devices = _checks.count(
             "num_sampler_devices", self.num_sampler_devices, least=0
         )
-        _checks.flag("is_replica", self.is_replica)
-        self.pass_k = _checks.items("pass_k", self.pass_k)
         if self.flops_per_token is not None:
             self.flops_per_token = _checks.number("flops_per_token", self.flops_per_token, above=0)
         if self.peak_flops is not None:
@@ -63,13 +106,7 @@ class Settings:
                 f"flops_per_token={self.flops_per_token} and peak_flops={self.peak_flops}."
             )
 
-    def make_metrics(self) -> dict[str, MergeableMetric]:
-        """One metric per family, named as in the tracker's `record_*` methods."""
-        return {
-            "tokens": TokenCounts(),
-            "logprobs": LogprobMismatch(self.tail_ratio, self.compile),
-            "logits": LogitDivergence(),
-            "policy": PolicyStats(self.clip_low, self.clip_high),
-            "rewards": RewardStats(self.pass_k, self.pass_threshold),
-            "gradients": GradNorm(),
-        }
+
+def _brief(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 120 else f"{text[:100]}... #{digest(text.encode()) % 2**32:08x}"

@@ -1,27 +1,21 @@
 """`RLTracker`: all metric families and the clock, reported with one collective per step."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
 
-from rlmetrics import _checks, _sync
 from rlmetrics._compile import never_traced
-from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS, Diagnosis
+from rlmetrics._diagnosis.result import Diagnosis
 from rlmetrics._inputs.convert import Data
-from rlmetrics._tracking.naming import name_keys
-from rlmetrics._tracking.recorder import Recorder, end_step
-from rlmetrics._tracking.report import Report
-from rlmetrics._tracking.run_totals import RunTotals
-from rlmetrics._tracking.settings import DEFAULT_PHASES, Settings
-from rlmetrics._tracking.stopwatch import PAUSED
-from rlmetrics._warnings import WarnOnce
-from rlmetrics.metrics._values import warn_of_invalid
+from rlmetrics._tracking.loop import Loop, TimedBlock
+from rlmetrics._tracking.recorder import Recorder
+from rlmetrics._tracking.reporter import Reporter
+from rlmetrics._tracking.settings import OnBadInput, Settings
+from rlmetrics._transport import check_group
 
 
-class RLTracker(_sync.HoldsProcessGroup):
+class RLTracker:
     """Records a training loop's metrics on the device, and reduces them over the ranks each step.
 
     Call `record_*` any number of times, then `step()` on every rank. The clock starts here.
@@ -42,7 +36,9 @@ class RLTracker(_sync.HoldsProcessGroup):
         kl_bands: Noise is "ok" up to the first KL, and a "warning" up to the second.
         flops_per_token, peak_flops: The training FLOPs per token and one device's peak FLOP/s,
             for `mfu`.
-        clock: Returns seconds. With the default one, CUDA work is timed by events.
+        clock: Returns seconds. With one from `time`, a GPU's work is timed by events.
+        on_bad_input: `"raise"`, the default here, or `"warn"` to leave the call out and count it
+            in `refused_calls`.
 
     >>> tracker = RLTracker()
     >>> with tracker.phase("reward"):
@@ -54,28 +50,28 @@ class RLTracker(_sync.HoldsProcessGroup):
     def __init__(
         self,
         *,
-        prefix: str = "train/",
-        rename: Mapping[str, str | None] | None = None,
-        phases: Sequence[str] = DEFAULT_PHASES,
-        num_devices: int | None = None,
-        num_sampler_devices: int = 0,
+        prefix: str = Settings.prefix,
+        rename: Mapping[str, str | None] | None = Settings.rename,
+        phases: Sequence[str] = Settings.phases,
+        num_devices: int | None = Settings.num_devices,
+        num_sampler_devices: int = Settings.num_sampler_devices,
         process_group: Any = None,
-        is_replica: bool = False,
-        tail_ratio: float = 0.01,
-        clip_low: float = 0.2,
-        clip_high: float = 0.2,
-        pass_k: Sequence[int] = (1, 2, 4, 8),
-        pass_threshold: float = 0.0,
-        kl_bands: Sequence[float] = DEFAULT_KL_BANDS,
-        flops_per_token: float | None = None,
-        peak_flops: float | None = None,
-        compile: bool = False,
-        clock: Callable[[], float] = time.perf_counter,
+        is_replica: bool = Settings.is_replica,
+        tail_ratio: float = Settings.tail_ratio,
+        clip_low: float = Settings.clip_low,
+        clip_high: float = Settings.clip_high,
+        pass_k: Sequence[int] = Settings.pass_k,
+        pass_threshold: float = Settings.pass_threshold,
+        kl_bands: Sequence[float] = Settings.kl_bands,
+        flops_per_token: float | None = Settings.flops_per_token,
+        peak_flops: float | None = Settings.peak_flops,
+        compile: bool = Settings.compile,
+        clock: Callable[[], float] = Settings.clock,
+        on_bad_input: OnBadInput | None = None,
     ) -> None:
-        if not isinstance(prefix, str):
-            raise ValueError(f'`prefix` must be a string such as "train/" or "", got {prefix!r}.')
-        self.process_group = _sync.check_group(process_group)
-        self._settings = Settings(
+        settings = Settings(
+            prefix=prefix,
+            rename=rename,
             phases=phases,
             num_devices=num_devices,
             num_sampler_devices=num_sampler_devices,
@@ -85,23 +81,24 @@ class RLTracker(_sync.HoldsProcessGroup):
             clip_high=clip_high,
             pass_k=pass_k,
             pass_threshold=pass_threshold,
-            kl_bands=_checks.kl_bands(kl_bands),
+            kl_bands=kl_bands,
             flops_per_token=flops_per_token,
             peak_flops=peak_flops,
             compile=compile,
             clock=clock,
+            on_bad_input="raise" if on_bad_input is None else on_bad_input,
         )
-        self._recorder = Recorder(self._settings)
-        self._prefix = prefix
-        metrics = self._recorder.metrics
-        blank = Report(self._settings, metrics, states={n: m._empty for n, m in metrics.items()})
-        self._keys = (*blank.values, "cumulative_tokens")
-        self._names = name_keys(self._keys, self._prefixes(), rename)
-        self._totals = RunTotals()
-        self._last = Report(self._settings, metrics)
-        self._last_with_logprobs: Report | None = None
-        self._warn = WarnOnce()
-        self.start()
+        reporter = Reporter(settings, process_group)
+        self._loop = Loop(reporter, Recorder(settings, reporter.warn, running=True))
+
+    @property
+    def process_group(self) -> Any:
+        """The ranks to reduce over. A copy of the tracker shares it, and a pickle leaves it out."""
+        return self._loop.reporter.peers.process_group
+
+    @process_group.setter
+    def process_group(self, group: Any) -> None:
+        self._loop.reporter.peers.process_group = check_group(group)
 
     def record_tokens(
         self,
@@ -117,7 +114,18 @@ class RLTracker(_sync.HoldsProcessGroup):
         cu_seqlens: Data | None = None,
     ) -> None:
         """Count a rollout's tokens, once. See `TokenCounts.update`."""
-        self._record("tokens", locals())
+        self._loop.record(
+            "tokens",
+            prompt_mask=prompt_mask,
+            prompt_lengths=prompt_lengths,
+            generation_mask=generation_mask,
+            generation_lengths=generation_lengths,
+            env_mask=env_mask,
+            env_lengths=env_lengths,
+            truncated=truncated,
+            sample_mask=sample_mask,
+            cu_seqlens=cu_seqlens,
+        )
 
     def record_logprobs(
         self,
@@ -131,7 +139,16 @@ class RLTracker(_sync.HoldsProcessGroup):
         policy_lag: Data | float | None = None,
     ) -> None:
         """Compare both sides' log-probs of the sampled tokens. See `LogprobMismatch.update`."""
-        self._record("logprobs", locals())
+        self._loop.record(
+            "logprobs",
+            trainer_logprobs=trainer_logprobs,
+            sampler_logprobs=sampler_logprobs,
+            mask=mask,
+            sample_mask=sample_mask,
+            cu_seqlens=cu_seqlens,
+            prompt_mask=prompt_mask,
+            policy_lag=policy_lag,
+        )
 
     def record_logits(
         self,
@@ -143,7 +160,14 @@ class RLTracker(_sync.HoldsProcessGroup):
         cu_seqlens: Data | None = None,
     ) -> None:
         """Compare both sides over the whole vocabulary. See `LogitDivergence.update`."""
-        self._record("logits", locals())
+        self._loop.record(
+            "logits",
+            trainer_logits=trainer_logits,
+            sampler_logits=sampler_logits,
+            mask=mask,
+            sample_mask=sample_mask,
+            cu_seqlens=cu_seqlens,
+        )
 
     def record_policy(
         self,
@@ -158,83 +182,69 @@ class RLTracker(_sync.HoldsProcessGroup):
         cu_seqlens: Data | None = None,
     ) -> None:
         """Record the inputs of a policy update. See `PolicyStats.update`."""
-        self._record("policy", locals())
+        self._loop.record(
+            "policy",
+            logprobs=logprobs,
+            old_logprobs=old_logprobs,
+            ref_logprobs=ref_logprobs,
+            advantages=advantages,
+            entropy=entropy,
+            mask=mask,
+            sample_mask=sample_mask,
+            cu_seqlens=cu_seqlens,
+        )
 
     def record_rewards(
         self, rewards: Data, *, group_size: int | None = None, sample_mask: Data | None = None
     ) -> None:
         """Record one reward per sample, in whole groups. See `RewardStats.update`."""
-        self._record("rewards", locals())
+        group_size = self._loop.group_size if group_size is None else group_size
+        self._loop.record(
+            "rewards", rewards=rewards, group_size=group_size, sample_mask=sample_mask
+        )
 
     def record_gradients(
         self, module: nn.Module, *, loss_scale: float | Tensor | None = None
     ) -> None:
         """Record the gradient norm, once per update and before clipping. See `GradNorm.update`."""
-        self._record("gradients", locals())
+        self._loop.record("gradients", module=module, loss_scale=loss_scale)
 
-    def phase(self, name: str) -> AbstractContextManager[None]:
+    def phase(self, name: str) -> TimedBlock:
         """Time a block as `time/<name>`. A nested phase's time goes to the inner one."""
-        if name not in self._settings.phases:
-            raise ValueError(
-                f"The phase {name!r} is not declared. Use one of {self._settings.phases}, or add "
-                "it to `phases` on every rank."
-            )
-        return self._recorder.stopwatch.phase(name)
+        return self._loop.phase(name)
 
-    def paused(self) -> AbstractContextManager[None]:
+    def paused(self) -> TimedBlock:
         """Keep a block out of `step_time`, and report it as `time/paused`."""
-        return self._recorder.stopwatch.phase(PAUSED)
+        return self._loop.paused()
 
     def start(self) -> None:
         """Restart the step's clock, to leave set-up out of it. Recorded data is kept."""
-        self._recorder.stopwatch.restart()
+        self._loop.recorder().stopwatch.restart()
 
     @never_traced
     def step(self) -> dict[str, int | float]:
         """End the step, and return its logs. Every rank must call this, and gets the same logs."""
-        logs = self._logs(self._end_step())
-        self.start()
-        return logs
+        return self._loop.step()
 
     def diagnose(self) -> Diagnosis:
         """Say why sampler and trainer disagreed in the last step. It does not communicate."""
-        return self._last.diagnosis
+        return self._loop.diagnose()
 
     def summary(self) -> str:
         """Describe the run in a few lines: tokens, throughput, times and the latest diagnosis."""
-        latest = self._last_with_logprobs
-        return self._totals.summary(None if latest is None else latest.diagnosis)
+        return self._loop.summary()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the run's totals as plain values. It does not communicate."""
-        return self._totals.state()
+        return self._loop.reporter.totals.state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from saved totals, on any number of ranks, and restart the clock."""
-        self._totals = RunTotals.from_state(state_dict)
-        self.start()
+        self._loop.load_state(state_dict)
 
-    def _prefixes(self) -> Sequence[str]:
-        return [self._prefix]
 
-    @never_traced
-    def _record(self, family: str, arguments: Mapping[str, Any]) -> None:
-        metric = self._recorder.metrics[family]
-        metric.update(**{name: value for name, value in arguments.items() if name != "self"})
-
-    def _end_step(self) -> Report:
-        (report,) = end_step([self._recorder], self.process_group)
-        self._totals.add(report)
-        self._last = report
-        if "logprobs" in report.states:
-            self._last_with_logprobs = report
-        warn_of_invalid(report.values, self._warn, self.process_group)
-        return report
-
-    def _logs(self, report: Report, prefix: str | None = None) -> dict[str, int | float]:
-        """Name a report's values: the training loop's, unless another loop's prefix is given."""
-        values = report.values
-        if prefix is None and ("tokens" in report.states or self._totals.cumulative_tokens):
-            values = values | {"cumulative_tokens": self._totals.cumulative_tokens}
-        names = self._names[self._prefix if prefix is None else prefix]
-        return {names[k]: value for k, value in values.items() if value is not None and k in names}
+def tracker_of(loop: Loop) -> RLTracker:
+    """Make the user's handle to a loop that an adapter drives."""
+    tracker = object.__new__(RLTracker)
+    tracker._loop = loop
+    return tracker

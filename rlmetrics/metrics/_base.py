@@ -1,57 +1,47 @@
-"""The base class: a metric is a `Layout`, an `update` that fills it, and a function to values."""
+"""The torchmetrics shell around a family. No other file knows torchmetrics' private members."""
 
 import functools
 import math
 import re
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from rlmetrics import _sync
+from rlmetrics import _transport
 from rlmetrics._compile import never_traced
-from rlmetrics._inputs.convert import move, state_device
-from rlmetrics._inputs.samples import RefusedInputError
-from rlmetrics._state import Layout, Totals
+from rlmetrics._devices import move, state_device
+from rlmetrics._families.base import Family
+from rlmetrics._families.values import Values
+from rlmetrics._inputs.faults import RefusedInputError
+from rlmetrics._state.layout import Totals
 from rlmetrics._warnings import WarnOnce
-from rlmetrics.metrics._values import Values, warn_of_invalid
+from rlmetrics.metrics._vector import VectorFormat
 
 
-class MergeableMetric(_sync.HoldsProcessGroup, Metric):
-    """A metric whose whole state is one float64 vector, so that syncing it is one collective.
-
-    The vector is never changed in place: under `ddp_spawn` the ranks share its memory, and
-    one made under `inference_mode` cannot be written to.
-    """
+class MergeableMetric(_transport.HoldsProcessGroup, Metric):
+    """Keeps a family's data in one state vector. A subclass spells out `update`, and no maths."""
 
     is_differentiable = False
     full_state_update = False
-    _layout: Layout
 
-    def __init__(self, *settings: object, **kwargs: Any) -> None:
+    def __init__(self, family: Family, /, *settings: object, **kwargs: Any) -> None:
         # With the cache, ranks that saw no update would skip the collective that others enter.
         super().__init__(**{"compute_with_cache": False, **kwargs})
-        self.dist_sync_fn = self.dist_sync_fn or _gather
+        self._family, self._format = family, VectorFormat(family)
+        self._envelope = _transport.Envelope()
         self._warn = WarnOnce()
-        if self._device.type in ("meta", "mps"):
-            self._device = torch.device("cpu")
+        self._device = torch.device("cpu") if self._device.type == "meta" else self._device
+        self._device = state_device(self._device)
         # A MetricCollection shares the state of metrics whose state names match.
         self._state_name = re.sub(r"\W+", "_", "_".join(map(str, (type(self).__name__, *settings))))
-        self.add_state(self._state_name, self._layout.empty(self._device))
+        self.add_state(self._state_name, self._format.empty(self._device))
         self.reset()
-
-    @abstractmethod
-    def _values(self, totals: Totals) -> Values:
-        """Derive every key of the family, with `None` where a key has nothing behind it."""
-
-    def _merge_ranks(self, states: Tensor) -> Tensor:
-        """Merge one state per rank. Most metrics do it as they merge successive calls."""
-        return self._layout.merge(states)
 
     @property
     def _state(self) -> Tensor:
@@ -67,36 +57,31 @@ class MergeableMetric(_sync.HoldsProcessGroup, Metric):
         assert isinstance(empty, Tensor)
         return empty
 
-    def _add(
-        self,
-        values: Mapping[str, Tensor | float],
-        device: torch.device,
-        faults: Mapping[str, Tensor] | None = None,
-    ) -> None:
-        """End an `update` by merging in what it found."""
-        self._absorb(self._layout.pack(values, device, faults))
+    def _record(self, **arguments: Any) -> None:
+        with self._family.without_autograd():
+            self._absorb(self._format.of_call(self._family.measure(**arguments)))
 
     def _absorb(self, incoming: Tensor) -> None:
         state = self._state
         device = incoming.device if state.device.type == "cpu" else state.device
         incoming = move(incoming, device)
         if state is not self._empty:
-            incoming = self._layout.merge(torch.stack([move(state, device), incoming]))
+            incoming = self._format.merge([move(state, device), incoming])
         self._set_state(incoming)
 
-    def _read(self, state: Tensor) -> Totals:
-        state = state.cpu()
-        if refused := self._layout.refused(state):
-            raise RefusedInputError(refused)
-        return self._layout.read(state)
+    def _values(self, totals: Totals) -> Values:
+        return self._family.values(totals)
 
-    def _forget_refusals(self) -> None:
-        if self._state is not self._empty:
-            self._set_state(self._layout.without_refusals(self._state))
+    def _synced_totals(self) -> Totals:
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            return self._family.totals(self._format.read(self._state))
 
     def _result(self, state: Tensor) -> Any:
-        values = self._values(self._read(state))
-        warn_of_invalid(values, self._warn, self.process_group)
+        totals = self._family.totals(self._format.read(state))
+        values = self._values(totals)
+        if _transport.rank(self.process_group) == 0:
+            for concern in self._family.concerns(totals, values):
+                self._warn(*concern)
         return self._as_tensors(values, state.device)
 
     def _as_tensors(self, values: Values, device: torch.device) -> Any:
@@ -135,7 +120,8 @@ class MergeableMetric(_sync.HoldsProcessGroup, Metric):
                 f"`merge_state` needs a {type(self).__name__} with the same settings, or its "
                 f"`metric_state`. It found no state {self._state_name!r} in {other!r}."
             )
-        self._absorb(state)
+        is_live = isinstance(other, Metric)  # checking would wait for its device
+        self._absorb(state if is_live else self._format.checked(state, self._state_name))
         self._update_count += other.update_count if isinstance(other, Metric) else 1
         self._computed = None
 
@@ -158,26 +144,50 @@ class MergeableMetric(_sync.HoldsProcessGroup, Metric):
                 yield
         except BaseException as error:
             self.unsync(should_unsync=self._is_synced)
-            if isinstance(error, RefusedInputError):
-                self._forget_refusals()
+            if isinstance(error, RefusedInputError) and self._state is not self._empty:
+                self._set_state(self._format.without_faults(self._state))
             raise
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
-        # `sync()` without arguments offers torchmetrics' gather, which takes three collectives.
-        gather = self.dist_sync_fn if dist_sync_fn is gather_all_tensors else dist_sync_fn
+        # Unless told otherwise, torchmetrics offers its own gather, which takes three collectives.
+        gather = self._gather if dist_sync_fn is gather_all_tensors else dist_sync_fn
         states = gather(self._state, group=process_group or self.process_group)
-        merged = self._merge_ranks(torch.stack(list(states)).cpu())
+        merged = self._format.merge([state.cpu() for state in states], peers=True)
         self._set_state(merged.to(self._state.device))
 
-    def _without_autograd(self) -> Any:
-        return torch.inference_mode()  # each operator call is cheaper than under no_grad
+    def _gather(self, state: Tensor, group: Any) -> list[Tensor]:
+        if _transport.world_size(group) == 1:
+            return [state]
+        message = state.cpu().numpy().tobytes() + b"\n" + self._state_name.encode()
+        rows, sizes = self._envelope.gather(message, group)
+        states, names = [], set()
+        for row, size in zip(rows, sizes, strict=True):
+            vector, _, name = row[:size].tobytes().rpartition(b"\n")
+            states.append(torch.from_numpy(np.frombuffer(vector, dtype=np.float64).copy()))
+            names.add(name.decode())
+        if len(names) > 1:
+            raise ValueError(
+                f"The ranks compute different metrics: {' and '.join(sorted(names))}. Build them "
+                "with the same settings, and compute them in the same order."
+            )
+        return states
+
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        """torchmetrics' `Running` wrapper adds up its window through this."""
+        self._absorb(incoming_state[self._state_name])
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if (name := prefix + self._state_name) in state_dict:
+            state_dict[name] = self._format.checked(state_dict[name], name)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
         @never_traced
         @functools.wraps(update)
         def counted(*args: Any, **kwargs: Any) -> None:
-            with self._without_autograd():
-                update(*args, **kwargs)
+            update(*args, **kwargs)
             # Counted afterwards, so that a call that raises changes nothing.
             self.__dict__.update(_update_count=self._update_count + 1, _computed=None)
 
@@ -190,7 +200,7 @@ class MergeableMetric(_sync.HoldsProcessGroup, Metric):
             state = self._state
             is_empty = state is self._empty or state.is_meta
             self._device = device
-            self._defaults[self._state_name] = self._layout.empty(device)
+            self._defaults[self._state_name] = self._format.empty(device)
             self._set_state(self._empty if is_empty else state.to(device))
         return self
 
@@ -201,10 +211,6 @@ class ScalarMetric(MergeableMetric):
     def _as_tensors(self, values: Values, device: torch.device) -> Tensor:
         value = next(iter(values.values()))
         return _scalar(math.nan if value is None else value, device)
-
-
-def _gather(state: Tensor, group: Any = None) -> list[Tensor]:
-    return list(_sync.gather(state, group))
 
 
 def _scalar(value: float, device: torch.device) -> Tensor:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from rlmetrics._families.values import Values
 from rlmetrics._kernels.histograms import JS_EDGES
-from rlmetrics._state import Totals
-from rlmetrics.metrics._values import Values
+from rlmetrics._state.layout import Totals
 
 _BANDS = {"rare": "under 0.01", "mid": "0.01 to 0.5", "likely": "0.5 and above"}
 _BINS_PER_BAR = 10

@@ -2,14 +2,9 @@
 
 from typing import Any
 
+from rlmetrics._families.tokens import TokenFamily
 from rlmetrics._inputs.convert import Data
-from rlmetrics._inputs.lengths import read_lengths
-from rlmetrics._kernels.tensors import masked_max, masked_min
-from rlmetrics._state import Layout, Totals
 from rlmetrics.metrics._base import MergeableMetric
-from rlmetrics.metrics._values import Count, Values, extreme_count, ratio
-
-_PARTS = ("prompt", "generation", "env")
 
 
 class TokenCounts(MergeableMetric):
@@ -22,18 +17,8 @@ class TokenCounts(MergeableMetric):
     (5, 11)
     """
 
-    _layout = Layout(
-        sums=("samples", *_PARTS, "truncated", "flagged_samples", "slots", "filled_slots"),
-        maxima=("longest_prompt", "longest_generation"),
-        minima=("shortest_prompt", "shortest_generation"),
-        checked=(
-            *(f"{part}_{form}" for part in _PARTS for form in ("mask", "lengths")),
-            *("truncated", "sample_mask", "cu_seqlens"),
-        ),
-    )
-
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(TokenFamily(), **kwargs)
 
     def update(
         self,
@@ -53,42 +38,14 @@ class TokenCounts(MergeableMetric):
         Prompt and generation are required. `env` is tool or environment output, which
         `generation_mask` must leave out. `truncated` flags the samples that hit the length limit.
         """
-        parts = {
-            "prompt": (prompt_mask, prompt_lengths),
-            "generation": (generation_mask, generation_lengths),
-        }
-        if env_mask is not None or env_lengths is not None:
-            parts["env"] = (env_mask, env_lengths)
-        batch = read_lengths(parts, sample_mask, cu_seqlens)
-        samples, keep = batch.samples, batch.samples.keep
-
-        found = dict(batch.totals)
-        found["samples"] = batch.num_samples
-        for part in ("prompt", "generation"):
-            found[f"longest_{part}"] = masked_max(batch.lengths[part], keep)
-            found[f"shortest_{part}"] = masked_min(batch.lengths[part], keep)
-        if truncated is not None:
-            found["truncated"] = (samples.flags("truncated", truncated) & keep).sum()
-            found["flagged_samples"] = found["samples"]
-        if batch.slots is not None and batch.filled_slots is not None:
-            found["slots"], found["filled_slots"] = batch.slots, batch.filled_slots
-        self._add(found, samples.device, samples.faults)
-
-    def _values(self, totals: Totals) -> Values:
-        samples, prompt, generation, env = (int(totals[name]) for name in ("samples", *_PARTS))
-        return {
-            "num_samples": Count(samples),
-            "num_prompt_tokens": Count(prompt),
-            "num_gen_tokens": Count(generation),
-            "num_env_tokens": Count(env),
-            "total_num_tokens": Count(prompt + generation + env),
-            "mean_prompt_length": ratio(prompt, samples),
-            "min_prompt_length": extreme_count(totals["shortest_prompt"]),
-            "max_prompt_length": extreme_count(totals["longest_prompt"]),
-            "mean_gen_tokens_per_sample": ratio(generation, samples),
-            "min_gen_tokens_per_sample": extreme_count(totals["shortest_generation"]),
-            "max_gen_tokens_per_sample": extreme_count(totals["longest_generation"]),
-            "mean_total_tokens_per_sample": ratio(generation + env, samples),
-            "truncation_rate": ratio(totals["truncated"], totals["flagged_samples"]),
-            "padding_fraction": ratio(totals["slots"] - totals["filled_slots"], totals["slots"]),
-        }
+        self._record(
+            prompt_mask=prompt_mask,
+            prompt_lengths=prompt_lengths,
+            generation_mask=generation_mask,
+            generation_lengths=generation_lengths,
+            env_mask=env_mask,
+            env_lengths=env_lengths,
+            truncated=truncated,
+            sample_mask=sample_mask,
+            cu_seqlens=cu_seqlens,
+        )

@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import rlmetrics
-from tests.support.data import METRICS, arguments, record, rollout
+from tests.support.data import FAMILIES, METRICS, arguments, record, rollout
 
 
 class NoBlockingCopies(TorchFunctionMode):
@@ -60,7 +60,11 @@ def test_the_tracker_with_packed_rows_lists_and_lengths_on_the_host():
         tracker.record_policy(entropy=row, advantages=[1.0, 2.0, 3.0], **packed)
         tracker.record_logprobs(row.view(2, 5), [[-1.0], [-1.0, None]], row.view(2, 5))
         tracker.record_gradients(layer, loss_scale=row[0])
-    assert all(metric._state.is_meta for metric in tracker._recorder.metrics.values())
+    piles = tracker._loop.recorder()._pending.take().piles
+    assert {pile.name.family for pile in piles if pile.device.type == "meta"} > {
+        *FAMILIES,
+        "gradients",
+    }
 
 
 def test_times_on_the_device():

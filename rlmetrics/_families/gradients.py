@@ -1,0 +1,102 @@
+"""The global gradient norm."""
+
+import math
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from rlmetrics import _checks
+from rlmetrics._devices import common_device, move
+from rlmetrics._families.base import Family, main_layout
+from rlmetrics._families.values import (
+    Values,
+)
+from rlmetrics._inputs.gradients import local_gradients
+from rlmetrics._kernels.tensors import (
+    working_dtype,
+)
+from rlmetrics._state.fields import Updates
+from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.measurement import Measurement
+
+# One rank's shard may overflow alone, and the other ranks' parts of that update must then go too.
+# So successive updates are kept apart, in this many slots, until the ranks are merged.
+_SLOTS = 32
+_CPU_CHUNK = 1024
+_WHY_INVALID = {"invalid_grad_norms": "gradient norms are NaN or infinite"}
+
+
+@dataclass(frozen=True)
+class GradientFamily(Family):
+    name = "gradients"
+    why_invalid = _WHY_INVALID
+    layout: ClassVar[Layout] = main_layout(Updates("slots", (3, _SLOTS)))
+
+    def measure(
+        self, module: nn.Module, *, loss_scale: float | Tensor | None = None, update: int
+    ) -> Measurement:
+        """`update` counts the step's earlier updates, which lines the ranks' shards up."""
+        if loss_scale is not None and not isinstance(loss_scale, Tensor):
+            _checks.number("loss_scale", loss_scale, above=0)
+        groups = local_gradients(module)
+        if not groups:
+            return Measurement(torch.device("cpu"), (), {})
+        device = common_device(module.parameters())
+        # The ranks' squares are averaged, which is right for copies. The mean of n shards is 1/n of
+        # the whole, so each shard is multiplied by n first.
+        parts = [
+            move(part, device) * shards
+            for shards, gradients in groups.items()
+            for part in _squared_norms(gradients)
+        ]
+        square = torch.stack(parts or [torch.zeros((), dtype=torch.float64, device=device)]).sum()
+        if isinstance(loss_scale, Tensor):
+            loss_scale = move(loss_scale, device).double().reshape(())
+        if loss_scale is not None:
+            square = square / loss_scale**2
+        slots = square.new_zeros(3, _SLOTS)
+        column = square.nan_to_num(0, 0), torch.ones_like(square), ~(square < math.inf)
+        slots[:, update % _SLOTS] = torch.stack(column)
+        return Measurement(device, [self._main_part({"slots": slots}, device)], {})
+
+    def without_autograd(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()  # views of a DTensor fail under inference_mode
+
+    def values(self, totals: Totals) -> Values:
+        squares, updates, invalid = totals["slots"].sum(1).tolist()
+        return {
+            "grad_norm": math.sqrt(squares / (updates - invalid)) if updates > invalid else None,
+            "invalid_grad_norms": int(invalid) if updates else None,
+        }
+
+
+def _squared_norms(gradients: list[Tensor]) -> list[Tensor]:
+    """Sum the squares of all elements, giving one sum for each device that holds some."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for gradient in gradients:
+        if gradient.numel():
+            real = torch.view_as_real(gradient) if gradient.is_complex() else gradient
+            by_device.setdefault(gradient.device, []).append(real)
+    sums = []
+    for device, tensors in by_device.items():
+        dtype = working_dtype(*tensors)
+        if device.type == "cpu":
+            norms = torch.cat([norm for t in tensors for norm in _chunk_norms(t, dtype)])
+        else:
+            norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
+        sums.append(move(norms, common_device([norms])).double().square().sum())
+    return sums
+
+
+def _chunk_norms(tensor: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """A CPU's float32 norm adds elements one after another, and drifts on a long tensor."""
+    flat = tensor.reshape(1, -1)
+    whole = flat.shape[1] - flat.shape[1] % _CPU_CHUNK
+    if whole in (0, flat.shape[1]):
+        parts = [flat.view(-1, _CPU_CHUNK) if whole else flat]
+    else:
+        parts = [flat[0, :whole].view(-1, _CPU_CHUNK), flat[:, whole:]]
+    return [torch.linalg.vector_norm(part, dim=1, dtype=dtype) for part in parts]

@@ -1,0 +1,69 @@
+"""Divergence over the whole vocabulary."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rlmetrics._families.base import Family, main_layout, sums
+from rlmetrics._families.values import Count, Values, extreme, ratio
+from rlmetrics._inputs.convert import Data
+from rlmetrics._inputs.logits import read_logits
+from rlmetrics._kernels.tensors import (
+    is_finite,
+    masked_max,
+    masked_sum,
+)
+from rlmetrics._state.fields import Max
+from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.measurement import Measurement
+
+_WHY_INVALID = {"invalid_logit_tokens": "tokens have logits that hold NaN or +inf, or are all -inf"}
+
+
+@dataclass(frozen=True)
+class LogitFamily(Family):
+    name = "logits"
+    why_invalid = _WHY_INVALID
+    layout: ClassVar[Layout] = main_layout(
+        *sums("selected", "tokens", "finite_tokens", "js", "kl", "agreements"),
+        *(Max("largest_js"), Max("largest_kl")),
+    )
+
+    def measure(
+        self,
+        trainer_logits: Data,
+        sampler_logits: Data,
+        mask: Data | None = None,
+        *,
+        sample_mask: Data | None = None,
+        cu_seqlens: Data | None = None,
+    ) -> Measurement:
+        values, selected, samples = read_logits(
+            trainer_logits, sampler_logits, mask, sample_mask, cu_seqlens
+        )
+        js, kl, agrees = values.values()
+
+        valid = selected & is_finite(js)
+        finite = valid & is_finite(kl)
+        found = {
+            "selected": selected.sum(),
+            "tokens": valid.sum(),
+            "finite_tokens": finite.sum(),
+            "js": masked_sum(js, valid),
+            "kl": masked_sum(kl, finite),
+            "agreements": (agrees & valid).sum(),
+            "largest_js": masked_max(js, valid),
+            "largest_kl": masked_max(kl, finite),
+        }
+        return Measurement(samples.device, [self._main_part(found, samples.device)], samples.faults)
+
+    def values(self, totals: Totals) -> Values:
+        tokens, finite = totals["tokens"], totals["finite_tokens"]
+        return {
+            "logit_js_mean": ratio(totals["js"], tokens),
+            "logit_js_max": extreme(totals["largest_js"]),
+            "logit_kl_mean": ratio(totals["kl"], finite),
+            "logit_kl_max": extreme(totals["largest_kl"]),
+            "top1_agreement": ratio(totals["agreements"], tokens),
+            "infinite_logit_kl_tokens": Count(tokens - finite) if tokens else None,
+            "invalid_logit_tokens": int(totals["selected"] - tokens) or None,
+        }

@@ -1,0 +1,155 @@
+"""Statistics of the policy update."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from rlmetrics import _checks
+from rlmetrics._families.base import Family, main_layout, sums
+from rlmetrics._families.values import (
+    BAD_LOGPROB,
+    Values,
+    extreme,
+    mean_and_std,
+    ratio,
+)
+from rlmetrics._inputs.convert import Data
+from rlmetrics._inputs.policy import read_policy
+from rlmetrics._kernels.gaps import gap_terms, keep_valid
+from rlmetrics._kernels.tensors import (
+    block_size,
+    blocks,
+    is_finite,
+    masked_max,
+    masked_min,
+    masked_moments,
+    masked_sum,
+)
+from rlmetrics._state.fields import Max, Min, Moments
+from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.measurement import Measurement
+
+_PER_TOKEN = ("logprobs", "old_logprobs", "ref_logprobs", "entropy", "advantages")
+_WHY_INVALID = {
+    "invalid_policy_tokens": f"tokens have a non-finite advantage or entropy, or {BAD_LOGPROB}"
+}
+
+
+@dataclass(frozen=True)
+class PolicyFamily(Family):
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+
+    name = "policy"
+    why_invalid = _WHY_INVALID
+    layout: ClassVar[Layout] = main_layout(
+        *sums("ratio_tokens", "ratio", "ppo_kl", "clip_tokens", "clipped_low", "clipped_high"),
+        *sums("ref_tokens", "ref_kl", "entropy_tokens", "entropy", "invalid"),
+        *(Max("largest_ratio"), Max("largest_advantage")),
+        *(Min("smallest_ratio"), Min("smallest_advantage")),
+        Moments("advantage"),
+    )
+
+    def __post_init__(self) -> None:
+        self._set(
+            clip_low=_checks.number("clip_low", self.clip_low, above=0, below=1),
+            clip_high=_checks.number("clip_high", self.clip_high, above=0),
+        )
+
+    def measure(
+        self,
+        *,
+        logprobs: Data | None = None,
+        old_logprobs: Data | None = None,
+        ref_logprobs: Data | None = None,
+        advantages: Data | None = None,
+        entropy: Data | None = None,
+        mask: Data | None = None,
+        sample_mask: Data | None = None,
+        cu_seqlens: Data | None = None,
+    ) -> Measurement:
+        inputs = (logprobs, old_logprobs, ref_logprobs, entropy, advantages)
+        given = {n: value for n, value in zip(_PER_TOKEN, inputs, strict=True) if value is not None}
+        if logprobs is None and (old_logprobs is not None or ref_logprobs is not None):
+            raise ValueError("`old_logprobs` and `ref_logprobs` need `logprobs` to compare with.")
+        if not given.keys() - {"logprobs"}:
+            raise ValueError(
+                "There is nothing to record. Pass `advantages`, `entropy`, or `logprobs` with "
+                "`old_logprobs` or `ref_logprobs`."
+            )
+        values, selected, samples = read_policy(given, mask, sample_mask, cu_seqlens)
+
+        # In blocks, because the temporaries take about a hundred bytes per token.
+        found = [
+            self._sums({name: value[at] for name, value in values.items()}, selected[at])
+            for at in blocks(selected.shape, block_size(samples.device))
+        ]
+        parts = [self._main_part(block, samples.device) for block in found or [{}]]
+        return Measurement(samples.device, parts, samples.faults)
+
+    def _sums(self, values: dict[str, Tensor], selected: Tensor) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        valid: dict[str, Tensor] = {}
+        if "advantages" in values:
+            advantage = values["advantages"].double()
+            mask = valid["advantages"] = selected & is_finite(advantage)
+            found["advantage"] = masked_moments(advantage.flatten(), mask.flatten())
+            found["largest_advantage"] = masked_max(advantage, mask)
+            found["smallest_advantage"] = masked_min(advantage, mask)
+        if "old_logprobs" in values:
+            gap, mask = _gap(values["logprobs"], values["old_logprobs"], selected)
+            terms, valid["old_logprobs"] = gap_terms(gap), mask
+            found["ratio_tokens"] = mask.sum()
+            found["ratio"] = masked_sum(terms.ratio, mask)
+            found["ppo_kl"] = masked_sum(terms.gen_kl, mask)
+            found["largest_ratio"] = masked_max(terms.ratio, mask)
+            found["smallest_ratio"] = masked_min(terms.ratio, mask)
+            if "advantages" in values:
+                found |= self._clipping(gap, advantage, mask & valid["advantages"])
+        if "ref_logprobs" in values:
+            gap, mask = _gap(values["ref_logprobs"], values["logprobs"], selected)
+            valid["ref_logprobs"] = mask
+            found["ref_tokens"] = mask.sum()
+            found["ref_kl"] = masked_sum(gap_terms(gap).gen_kl, mask)
+        if "entropy" in values:
+            mask = valid["entropy"] = selected & is_finite(values["entropy"])
+            found["entropy_tokens"] = mask.sum()
+            found["entropy"] = masked_sum(values["entropy"], mask)
+        found["invalid"] = (selected & ~torch.stack(list(valid.values())).all(0)).sum()
+        return found
+
+    def _clipping(self, gap: Tensor, advantage: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        # A clip binds only where the advantage would push the ratio further out.
+        return {
+            "clip_tokens": mask.sum(),
+            "clipped_low": (mask & (gap < math.log1p(-self.clip_low)) & (advantage < 0)).sum(),
+            "clipped_high": (mask & (gap > math.log1p(self.clip_high)) & (advantage > 0)).sum(),
+        }
+
+    def values(self, totals: Totals) -> Values:
+        low, high, clippable = totals["clipped_low"], totals["clipped_high"], totals["clip_tokens"]
+        advantage_mean, advantage_std = mean_and_std(totals["advantage"])
+        return {
+            "probs_ratio": ratio(totals["ratio"], totals["ratio_tokens"]),
+            "probs_ratio_min": extreme(totals["smallest_ratio"]),
+            "probs_ratio_max": extreme(totals["largest_ratio"]),
+            "ppo_kl": ratio(totals["ppo_kl"], totals["ratio_tokens"]),
+            "clip_fraction": ratio(low + high, clippable),
+            "clip_fraction_low": ratio(low, clippable),
+            "clip_fraction_high": ratio(high, clippable),
+            "ref_kl": ratio(totals["ref_kl"], totals["ref_tokens"]),
+            "entropy": ratio(totals["entropy"], totals["entropy_tokens"]),
+            "advantage_mean": advantage_mean,
+            "advantage_std": advantage_std,
+            "advantage_min": extreme(totals["smallest_advantage"]),
+            "advantage_max": extreme(totals["largest_advantage"]),
+            "invalid_policy_tokens": int(totals["invalid"]) or None,
+        }
+
+
+def _gap(first: Tensor, second: Tensor, selected: Tensor) -> tuple[Tensor, Tensor]:
+    first, second, valid = keep_valid(first, second, selected)
+    return first - second, valid.bool()

@@ -1,0 +1,40 @@
+"""Faults: bad values that are found on the device, and so reported only once it is read."""
+
+from collections.abc import Iterable
+
+_MASK = (
+    "held values other than 0 and 1, such as token ids or weights, or a row of the wrong length. "
+    "Pass a bool mask that is true for the tokens that count."
+)
+_COUNT = "held a negative or fractional count. Drop filler rows with `sample_mask`."
+_AMOUNT = "held a negative or non-finite value. Pass a number from 0 up."
+_ROW = (
+    "had a row whose length does not fit the mask, `generation_lengths` or `cu_seqlens`. Give one "
+    "value per selected token, or one per slot from the start of the row."
+)
+
+# A metric's saved state counts faults by their position here, so add new ones at the end.
+EXPLANATIONS = {
+    **dict.fromkeys(("mask", "sample_mask", "prompt_mask", "generation_mask", "env_mask"), _MASK),
+    "truncated": _MASK,
+    **dict.fromkeys(("prompt_lengths", "generation_lengths", "env_lengths", "num_tokens"), _COUNT),
+    **dict.fromkeys(("policy_lag", "seconds"), _AMOUNT),
+    "cu_seqlens": "must start at 0, never fall, and end within the packed row.",
+    **dict.fromkeys(("trainer_logprobs", "sampler_logprobs", "logprobs", "old_logprobs"), _ROW),
+    **dict.fromkeys(("ref_logprobs", "entropy", "advantages"), _ROW),
+}
+
+
+def explain(argument: str) -> str:
+    return f"`{argument}` {EXPLANATIONS[argument]}"
+
+
+class RefusedInputError(ValueError):
+    """Reports faults. Raising it loses none of the other data."""
+
+    @classmethod
+    def of(cls, explanations: Iterable[str]) -> "RefusedInputError":
+        return cls(
+            f"{' '.join(dict.fromkeys(explanations))} The calls that passed it were left out. All "
+            "else is kept for the next report."
+        )

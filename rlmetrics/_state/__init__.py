@@ -1,0 +1,1 @@
+"""The one value that everything is computed from, and how it merges and travels."""

@@ -1,0 +1,163 @@
+"""A snapshot as bytes that describe themselves, laid out so that thousands decode at once.
+
+    header    five 64-bit integers: the size of all, and the size and digest of each text
+    schema    JSON: the settings, and each table's name, fields and stored types
+    labels    JSON: the labels of all tables
+    counts    each table's number of rows
+    arrays    each table's rows, codes and items
+
+Each piece starts at a multiple of 8 bytes. Ranks nearly always share their schema, so each
+distinct text is parsed once, and the arrays of all ranks are read by NumPy, not one by one.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlmetrics._state.fields import RULES, Array
+from rlmetrics._state.layout import Layout
+from rlmetrics._state.snapshot import Snapshot
+from rlmetrics._state.table import Label, Table, TableName
+
+HEADER_BYTES = 40
+_WORD = np.dtype("<i8")
+_CODE = np.dtype("<i4")
+
+
+class TableSchema(NamedTuple):
+    name: TableName
+    layout: Layout
+    row_type: str
+    item_type: str
+
+
+def encode(snapshot: Snapshot) -> bytes:
+    codes: dict[Label, int] = {}
+    schemas, counts, arrays = [], [], []
+    # Tables whose size varies come last, so that the others lie at the same place on every rank.
+    for name in sorted(snapshot.tables, key=lambda name: (bool(name.part or name.axis), name)):
+        table = snapshot.tables[name]
+        shared = [codes.setdefault(label, len(codes)) for label in table.labels]
+        # A sketch is a long column of small counts under small items, and fits narrower types.
+        rows = _narrowed(table.rows, "<f4", "<f8") if table.layout.size == 1 else table.rows
+        items = _narrowed(table.items, "<i2", "<i8")
+        schemas.append(TableSchema(name, table.layout, rows.dtype.str, items.dtype.str))
+        counts.append(len(table))
+        arrays += [rows, np.array(shared, dtype=_CODE)[table.codes], items]
+    schema, schema_digest = _schema_text(json.dumps(snapshot.settings), tuple(schemas))
+    labels = _padded(json.dumps(list(codes), separators=(",", ":")).encode())
+    pieces = [schema, labels, np.array(counts, dtype=_WORD).tobytes()]
+    pieces += [_padded(array.tobytes()) for array in arrays]
+    size = HEADER_BYTES + sum(map(len, pieces))
+    header = [size, len(schema), schema_digest, len(labels), digest(labels)]
+    return b"".join([np.array(header, dtype=_WORD).tobytes(), *pieces])
+
+
+def decode_many(messages: Array) -> Iterator[tuple[int, Snapshot]]:
+    """Decode `[messages, bytes]`, each row from `encode` and padded to a multiple of 8.
+
+    Yields a snapshot per distinct schema, with the index of its first message. Its tables hold
+    the rows of all those messages, not yet merged.
+    """
+    header = messages[:, :HEADER_BYTES].copy().view(_WORD)
+    _, firsts, schema_of = np.unique(header[:, 2], return_index=True, return_inverse=True)
+    for schema in np.argsort(firsts):
+        members = np.flatnonzero(schema_of == schema)
+        yield int(members[0]), _decode_alike(messages, members, header[members])
+
+
+def digest(data: bytes) -> int:
+    """A 64-bit hash that is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
+
+
+def _decode_alike(messages: Array, members: Array, header: Array) -> Snapshot:
+    labels_start = HEADER_BYTES + int(header[0, 1])
+    settings, schemas = parse_schema(messages[members[0], HEADER_BYTES:labels_start].tobytes())
+    labels, shared_codes, first_code = _shared_labels(messages, members, header, labels_start)
+    reader = _Reader(messages, members, labels_start + header[:, 3])
+    counts = reader.take(_WORD, np.full(len(members), len(schemas)), 1).reshape(len(members), -1)
+    tables = {}
+    for (name, layout, row_type, item_type), count in zip(schemas, counts.T, strict=True):
+        rows = reader.take(np.dtype(row_type), count, layout.size).astype(np.float64, copy=False)
+        codes = shared_codes[reader.take(_CODE, count, 1)[:, 0] + first_code.repeat(count)]
+        items = reader.take(np.dtype(item_type), count, 1)[:, 0].astype(np.int64)
+        tables[name] = Table(layout, rows, labels, codes, items)
+    return Snapshot(tables, settings)
+
+
+def _shared_labels(
+    messages: Array, members: Array, header: Array, start: int
+) -> tuple[tuple[Label, ...], Array, Array]:
+    """Return all labels, and a list from which `[first code of a message + its code]` finds one."""
+    _, firsts, text_of = np.unique(header[:, 4], return_index=True, return_inverse=True)
+    labels: dict[Label, int] = {}
+    codes: list[int] = []
+    starts = []
+    for first in firsts.tolist():
+        starts.append(len(codes))
+        text = messages[members[first], start : start + header[first, 3]].tobytes()
+        codes += [labels.setdefault(label, len(labels)) for label in json.loads(text)]
+    return tuple(labels), np.array(codes, dtype=np.int64), np.array(starts)[text_of]
+
+
+class _Reader:
+    """Reads the same piece of several messages, wherever it lies in each."""
+
+    def __init__(self, messages: Array, members: Array, offsets: Array) -> None:
+        self._messages, self._members, self._offsets = messages, members, offsets
+
+    def take(self, dtype: np.dtype[Any], counts: Array, width: int) -> Array:
+        """Read `counts[i]` rows from message `i`, and return all as `[rows, width]`."""
+        typed = self._messages.view(dtype)
+        starts, sizes = self._offsets // dtype.itemsize, counts * width
+        self._offsets = self._offsets + (sizes * dtype.itemsize + 7) // 8 * 8
+        if len(starts) == 1 or ((starts == starts[0]).all() and (sizes == sizes[0]).all()):
+            members = slice(None) if len(self._members) == len(typed) else self._members
+            return typed[members, starts[0] : starts[0] + sizes[0]].reshape(-1, width)
+        firsts = self._members * typed.shape[1] + starts - (sizes.cumsum() - sizes)
+        values: Array = typed.reshape(-1)[firsts.repeat(sizes) + np.arange(sizes.sum())]
+        return values.reshape(-1, width)
+
+
+@functools.lru_cache(maxsize=64)
+def _schema_text(settings: str, schemas: tuple[TableSchema, ...]) -> tuple[bytes, int]:
+    layouts = list(dict.fromkeys(schema.layout for schema in schemas))
+    described = {
+        "settings": json.loads(settings),
+        "layouts": [
+            [[type(field).__name__, field.name, *field.shape] for field in layout.fields]
+            for layout in layouts
+        ],
+        "tables": [[*name, layouts.index(layout), *types] for name, layout, *types in schemas],
+    }
+    text = _padded(json.dumps(described, separators=(",", ":")).encode())
+    return text, digest(text)
+
+
+@functools.lru_cache(maxsize=64)
+def parse_schema(text: bytes) -> tuple[dict[str, Any], list[TableSchema]]:
+    described = json.loads(text)
+    layouts = [
+        Layout(*(RULES[rule](name, tuple(shape)) for rule, name, *shape in fields))
+        for fields in described["layouts"]
+    ]
+    return described["settings"], [
+        TableSchema(TableName(family, part, axis), layouts[layout], row_type, item_type)
+        for family, part, axis, layout, row_type, item_type in described["tables"]
+    ]
+
+
+def _narrowed(array: Array, narrow: str, wide: str) -> Array:
+    """Use the narrow type if it loses nothing."""
+    with np.errstate(over="ignore"):
+        narrowed = array.astype(narrow)
+    return narrowed if (narrowed == array).all() else array.astype(wide, copy=False)
+
+
+def _padded(data: bytes) -> bytes:
+    return data + b" " * (-len(data) % 8)

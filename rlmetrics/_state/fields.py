@@ -1,0 +1,210 @@
+"""Fields: named float64 entries, each with one rule for merging.
+
+There are two merges. `merge` joins data that came one after another: calls, or steps.
+`merge_peers` joins ranks that ran side by side. They differ only for times and gradients.
+float64 holds counts exactly up to 2^53.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+class Grouping:
+    """Says which rows merge with each other. This one merges all of them into one."""
+
+    def sum(self, rows: Tensor) -> Tensor:
+        return rows.sum(0)
+
+    def max(self, rows: Tensor) -> Tensor:
+        return rows.amax(0)
+
+    def per_row(self, merged: Tensor) -> Tensor:
+        """Give each row the value of its group."""
+        return merged
+
+
+@dataclass(frozen=True)
+class ByIndex(Grouping):
+    """Merges row `i` into group `index[i]`, of `count` groups."""
+
+    index: Tensor
+    count: int
+
+    def sum(self, rows: Tensor) -> Tensor:
+        return rows.new_zeros(self.count, *rows.shape[1:]).index_add_(0, self.index, rows)
+
+    def max(self, rows: Tensor) -> Tensor:
+        index = self.index.view(-1, *[1] * (rows.ndim - 1)).expand_as(rows)
+        lowest = rows.new_full((self.count, *rows.shape[1:]), -math.inf)
+        return lowest.scatter_reduce_(0, index, rows, "amax")
+
+    def per_row(self, merged: Tensor) -> Tensor:
+        return merged.index_select(0, self.index)
+
+
+ALL_ROWS = Grouping()
+
+
+@dataclass(frozen=True)
+class Field:
+    """The rules take `[rows, ..., size]`, and merge along the first axis."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+
+    empty: ClassVar[float] = 0.0
+    # Whether one call of the rule can serve several adjacent fields.
+    joins_neighbours: ClassVar[bool] = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @staticmethod
+    def merge(rows: Tensor, by: Grouping) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
+        return cls.merge(rows, by)
+
+    def stored(self, value: Any) -> Any:
+        """Convert a value to what is stored, or back."""
+        return value
+
+
+class Sum(Field):
+    @staticmethod
+    def merge(rows: Tensor, by: Grouping) -> Tensor:
+        return by.sum(rows)
+
+
+class Max(Field):
+    empty = -math.inf
+
+    @staticmethod
+    def merge(rows: Tensor, by: Grouping) -> Tensor:
+        return by.max(rows)
+
+
+class Min(Max):
+    """Stored negated, so that one maximum serves all extremes."""
+
+    def stored(self, value: Any) -> Any:
+        return -value
+
+
+@dataclass(frozen=True)
+class Moments(Field):
+    """Count, mean and summed squared deviation.
+
+    Unlike a sum of squares, they keep a small spread beside a large mean.
+    """
+
+    shape: tuple[int, ...] = (3,)
+
+    @staticmethod
+    def merge(rows: Tensor, by: Grouping) -> Tensor:
+        counts, means, deviations = rows.unflatten(-1, (-1, 3)).unbind(-1)
+        count = by.sum(counts)
+        mean = by.sum(counts * means) / count.clamp(min=1e-300)
+        deviation = by.sum(deviations + counts * (means - by.per_row(mean)).square())
+        return torch.stack([count, mean, deviation], dim=-1).flatten(-2)
+
+
+class Worst(Field):
+    """Keeps the row with the largest first entry. Later entries break ties."""
+
+    empty = -math.inf
+    joins_neighbours = False
+
+    @staticmethod
+    def merge(rows: Tensor, by: Grouping) -> Tensor:
+        return _greatest_row(rows)
+
+
+class Slowest(Sum):
+    """A duration: steps add up, and of ranks the slowest sets it."""
+
+    @classmethod
+    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
+        return by.max(rows)
+
+
+class Straggler(Sum):
+    """Durations that must all come from one rank: the one with the largest first entry."""
+
+    joins_neighbours = False
+
+    @classmethod
+    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
+        return _greatest_row(rows)
+
+
+class SlowestPace(Sum):
+    """Seconds and steps, from the rank with the most seconds per step."""
+
+    joins_neighbours = False
+
+    @classmethod
+    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
+        return rows[(rows[:, 0] / rows[:, 1]).nan_to_num(nan=-1).argmax()]
+
+
+class Headcount(Field):
+    """A number of ranks: peers add up, and further steps bring no new ones."""
+
+    @staticmethod
+    def merge(rows: Tensor, by: Grouping) -> Tensor:
+        return by.max(rows)
+
+    @classmethod
+    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
+        return by.sum(rows)
+
+
+class Ranks(Headcount):
+    """Every rank counts in it, also one that recorded nothing."""
+
+    empty = 1.0
+
+
+class Updates(Sum):
+    """`[3, slots]`: squared gradient norms, updates, and updates whose norm was not finite.
+
+    Peers hold shards or copies of the same updates, so their squares are averaged, and their
+    updates are not added. All ranks must be merged in one call.
+    """
+
+    joins_neighbours = False
+
+    @classmethod
+    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
+        squares, updates, invalid = rows.unflatten(1, (3, -1)).unbind(1)
+        most_updates, most_invalid = updates.amax(0), invalid.amax(0)
+        # If only some shards overflowed, the others' squares hold a part of that update, which
+        # cannot be taken out again. The whole slot is then given up.
+        all_saw_the_same = ((invalid == most_invalid) | (updates == 0)).all(0)
+        kept = most_updates - most_invalid.where(all_saw_the_same, most_updates)
+        mean_square = squares.sum(0) / (updates - invalid).sum(0).clamp(min=1)
+        return torch.cat([mean_square * kept, kept + most_invalid, most_invalid])
+
+
+def _greatest_row(rows: Tensor) -> Tensor:
+    """Compare rows entry by entry, as tuples are. The rows are on the host."""
+    return rows[int(np.lexsort(rows.numpy().T[::-1])[-1])]
+
+
+# The names are part of a snapshot's format.
+RULES: dict[str, type[Field]] = {
+    rule.__name__: rule
+    for rule in (Sum, Max, Min, Moments, Worst, Slowest, Straggler, Headcount, Ranks, Updates)
+}

@@ -1,0 +1,139 @@
+"""A layout lays fields side by side in one float64 vector, so that few operator calls serve all.
+
+Merging is associative and the empty vector is its identity, so a result does not depend on how
+the data was cut into calls, threads, ranks or steps.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlmetrics._devices import current_stream, move
+from rlmetrics._state.fields import ALL_ROWS, Array, Field, Grouping
+
+Totals = dict[str, Any]
+"""A vector read on the host: a float, or a NumPy array, under each field's name."""
+
+_Rule = Callable[[Tensor, Grouping], Tensor]
+
+
+class Layout:
+    """Fields with the same rule should be adjacent: they are then merged by one call."""
+
+    def __init__(self, *fields: Field) -> None:
+        self.fields = fields
+        ends = list(itertools.accumulate((field.size for field in fields), initial=0))
+        self.size = ends[-1]
+        self.spans = {field.name: slice(*ends[i : i + 2]) for i, field in enumerate(fields)}
+        self._hash = hash(fields)
+        self._empties: dict[tuple[torch.device, Any], tuple[Tensor, list[Tensor]]] = {}
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Layout) and self.fields == other.fields)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, self.fields
+
+    @cached_property
+    def empty_row(self) -> Array:
+        empties = np.array([field.empty for field in self.fields], dtype=np.float64)
+        return empties.repeat([field.size for field in self.fields])
+
+    def empty(self, device: torch.device) -> Tensor:
+        """The identity of both merges. It is shared, so never change it in place."""
+        return self._empty_on(device)[0]
+
+    def pack(
+        self,
+        values: Mapping[str, Tensor | float],
+        device: torch.device,
+        rows: tuple[int, ...] = (),
+    ) -> Tensor:
+        """Build `[*rows, size]` on a device, without waiting. Fields left out are empty."""
+        pieces: list[Tensor] = []
+        scalars: list[Tensor] = []
+        for field, empty in zip(self.fields, self._empty_on(device)[1], strict=True):
+            value = values.get(field.name)
+            if value is None:
+                value = empty.expand(*rows, *empty.shape) if rows else empty
+            elif isinstance(value, Tensor):
+                value = field.stored(value if value.dtype is torch.float64 else value.double())
+            else:
+                value = empty.new_full(rows, field.stored(value))
+            if field.shape:
+                if scalars:
+                    pieces.append(torch.stack(scalars, dim=-1))
+                    scalars = []
+                pieces.append(value.reshape(*rows, field.size))
+            else:
+                scalars.append(value)
+        if scalars and not pieces:
+            return torch.stack(scalars, dim=-1)
+        return torch.cat([*pieces, torch.stack(scalars, dim=-1)] if scalars else pieces, dim=-1)
+
+    def row(self, values: Mapping[str, Any]) -> Array:
+        """Build one vector from numbers on the host. Fields left out are empty."""
+        row = self.empty_row.copy()
+        for field in self.fields:
+            if field.name in values:
+                row[self.spans[field.name]] = field.stored(values[field.name])
+        return row
+
+    def merge(self, rows: Tensor, by: Grouping = ALL_ROWS, *, peers: bool = False) -> Tensor:
+        """Merge `[rows, ..., size]` along the first axis."""
+        rules, sizes = self._peer_runs if peers else self._runs
+        runs = zip(rules, rows.split_with_sizes(sizes, dim=-1), strict=True)
+        merged = [rule(run, by) for rule, run in runs]
+        return merged[0] if len(merged) == 1 else torch.cat(merged, dim=-1)
+
+    def read(self, row: Array) -> Totals:
+        totals: Totals = {}
+        for field, span in zip(self.fields, self.spans.values(), strict=True):
+            value = row[span].reshape(field.shape) if field.shape else row.item(span.start)
+            totals[field.name] = field.stored(value)
+        return totals
+
+    def convert(self, rows: Array, source: "Layout") -> Array:
+        """Bring `[rows, size]` from another layout into this one, by the fields' names."""
+        converted = np.tile(self.empty_row, (len(rows), 1))
+        for field in set(self.fields) & set(source.fields):
+            converted[:, self.spans[field.name]] = rows[:, source.spans[field.name]]
+        return converted
+
+    def _empty_on(self, device: torch.device) -> tuple[Tensor, list[Tensor]]:
+        # Kept per stream, because another stream could read it before it has been filled.
+        place = device, current_stream(device)
+        if place not in self._empties:
+            with torch.inference_mode(False):
+                vector = move(torch.from_numpy(self.empty_row.copy()), device)
+                parts = [vector[self.spans[f.name]].view(f.shape) for f in self.fields]
+            self._empties[place] = vector, parts
+        return self._empties[place]
+
+    @cached_property
+    def _runs(self) -> tuple[list[_Rule], list[int]]:
+        return self._join([field.merge for field in self.fields])
+
+    @cached_property
+    def _peer_runs(self) -> tuple[list[_Rule], list[int]]:
+        return self._join([field.merge_peers for field in self.fields])
+
+    def _join(self, rules: list[_Rule]) -> tuple[list[_Rule], list[int]]:
+        """Give each run of adjacent fields with one rule its rule and its size."""
+        joined: list[_Rule] = []
+        sizes: list[int] = []
+        for field, rule in zip(self.fields, rules, strict=True):
+            if joined and joined[-1] == rule and field.joins_neighbours:
+                sizes[-1] += field.size
+            else:
+                joined.append(rule)
+                sizes.append(field.size)
+        return joined, sizes

@@ -1,0 +1,79 @@
+"""What one call adds to a snapshot, while it is still on the device."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlmetrics._state.layout import Layout
+from rlmetrics._state.table import WHOLE, Label, Table, TableName
+
+
+class Labels(NamedTuple):
+    """Each row's label, in one of three forms.
+
+    Without `codes`, every row has the label `names[0]`. With both, row `i` has `names[codes[i]]`,
+    or none if its code is -1. Without `names`, the codes are the labels: integers that came on a
+    device, and cannot be looked at before the step ends.
+    """
+
+    names: tuple[Label, ...] | None = (WHOLE,)
+    codes: Tensor | None = None
+
+
+class Part(NamedTuple):
+    """`[rows, size]` for one table. Without `items`, rows of one label are items 0, 1, 2, ..."""
+
+    name: TableName
+    layout: Layout
+    rows: Tensor
+    labels: Labels = Labels()
+    items: Tensor | None = None
+
+    @property
+    def has_fixed_keys(self) -> bool:
+        """Whether it can be merged with its like on the device, row by row."""
+        return self.labels.codes is None and self.items is None
+
+    def to_table(self) -> Table:
+        """Copy to the host, which waits for the device. Rows that hold nothing are left out."""
+        rows = self.rows.cpu().numpy()
+        names, zeros = self.labels.names, np.zeros(len(rows), dtype=np.int64)
+        codes = zeros if self.labels.codes is None else self.labels.codes.cpu().numpy()
+        if names is None:
+            distinct, codes = np.unique(codes, return_inverse=True)
+            names = tuple(distinct.tolist())
+        if self.items is not None:
+            items = self.items.cpu().numpy()
+        else:
+            items = np.arange(len(rows)) if self.labels.codes is None else zeros
+        table = Table(self.layout, rows, names, codes, items)
+        keep = (rows != self.layout.empty_row).any(1) & (codes >= 0)
+        return table if keep.all() else table.where(keep)
+
+
+class Measurement(NamedTuple):
+    """The parts of one call, and a bool scalar per argument that is true if it must be refused."""
+
+    device: torch.device
+    parts: Sequence[Part]
+    faults: Mapping[str, Tensor]
+
+    def screened(self) -> "Measurement":
+        """Empty all parts if there is a fault, and keep the faults that are or may be true."""
+        if not self.faults:
+            return self
+        if self.device.type == "cpu":  # where looking costs no wait
+            faults = {name: fault for name, fault in self.faults.items() if fault}
+            return Measurement(self.device, () if faults else self.parts, faults)
+        refused = self.is_refused()
+        parts = [
+            part._replace(rows=part.layout.empty(self.device).where(refused, part.rows))
+            for part in self.parts
+        ]
+        return Measurement(self.device, parts, self.faults)
+
+    def is_refused(self) -> Tensor:
+        return torch.stack(list(self.faults.values())).any()

@@ -1,0 +1,119 @@
+"""A table holds rows of one layout on the host, each under a key that nobody had to declare."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from rlmetrics._state.fields import Array, ByIndex
+from rlmetrics._state.layout import Layout, Totals
+
+Label: TypeAlias = str | int | None
+"""A slice's value, or a text to count. `None` pools the slices that got no place of their own."""
+
+WHOLE = ""
+_ZERO = np.zeros(1, dtype=np.int64)
+
+
+class TableName(NamedTuple):
+    family: str
+    part: str = ""  # empty for the family's main fields
+    axis: str = ""  # empty for all the data
+
+
+def label_order(label: Label) -> tuple[int, Label]:
+    """Integers by value, then strings, then the pool."""
+    return (2, "") if label is None else (int(isinstance(label, str)), label)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Row `i` has the key `(labels[codes[i]], items[i])`. Rows with equal keys merge.
+
+    An item tells apart the rows of one label: a group's id, or a bucket of a quantile sketch.
+    The arrays are shared between tables, so they are never changed in place.
+    """
+
+    layout: Layout
+    rows: Array
+    labels: tuple[Label, ...]
+    codes: Array
+    items: Array
+
+    @classmethod
+    def single(cls, layout: Layout, row: Array, label: Label = WHOLE, item: int = 0) -> "Table":
+        return cls(layout, row[None], (label,), _ZERO, _ZERO + item if item else _ZERO)
+
+    @classmethod
+    def concat(cls, tables: Sequence["Table"]) -> "Table":
+        """Put tables of one layout below each other, without merging any rows."""
+        if len(tables) == 1:
+            return tables[0]
+        starts = np.cumsum([0, *(len(table.labels) for table in tables[:-1])])
+        return cls(
+            tables[0].layout,
+            np.concatenate([table.rows for table in tables]),
+            tuple(label for table in tables for label in table.labels),
+            np.concatenate([t.codes + start for t, start in zip(tables, starts, strict=True)]),
+            np.concatenate([table.items for table in tables]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def merged(self, *, peers: bool = False) -> "Table":
+        """Merge the rows with equal keys. The result is sorted, and has no unused label."""
+        if len(self) == 1 and len(self.labels) == 1:
+            return self
+        used = np.flatnonzero(np.bincount(self.codes, minlength=len(self.labels))).tolist()
+        labels = tuple(sorted({self.labels[code] for code in used}, key=label_order))
+        position = {label: index for index, label in enumerate(labels)}
+        codes = np.array([position.get(label, 0) for label in self.labels], dtype=np.int64)
+        codes = codes[self.codes]
+        if len(labels) <= 1 and not self.items.any():
+            if len(self) <= 1:
+                return Table(self.layout, self.rows, labels, codes, self.items)
+            row = self.layout.merge(torch.from_numpy(self.rows), peers=peers)
+            return Table.single(self.layout, row.numpy(), labels[0])
+        items, item_index = _number(self.items)
+        keys, index = _number(codes * len(items) + item_index)
+        by_key = ByIndex(torch.from_numpy(index), len(keys))
+        rows = self.layout.merge(torch.from_numpy(self.rows), by_key, peers=peers).numpy()
+        return Table(self.layout, rows, labels, keys // len(items), items[keys % len(items)])
+
+    def where(self, keep: Array) -> "Table":
+        return Table(self.layout, self.rows[keep], self.labels, self.codes[keep], self.items[keep])
+
+    def relabelled(self, rename: Callable[[Label], Label]) -> "Table":
+        labels = tuple(map(rename, self.labels))
+        if labels == self.labels:
+            return self
+        return Table(self.layout, self.rows, labels, self.codes, self.items).merged()
+
+    def by_label(self) -> dict[Label, "Table"]:
+        """Split a merged table."""
+        if len(self.labels) == 1:
+            return {self.labels[0]: self}
+        bounds = np.searchsorted(self.codes, np.arange(len(self.labels) + 1)).tolist()
+        zeros = np.zeros_like(self.codes)
+        return {
+            label: Table(self.layout, self.rows[a:b], (label,), zeros[a:b], self.items[a:b])
+            for label, a, b in zip(self.labels, bounds, bounds[1:], strict=False)
+        }
+
+    def totals(self) -> Totals:
+        """Read a table of one row."""
+        return self.layout.read(self.rows[0])
+
+
+def _number(values: Array) -> tuple[Array, Array]:
+    """Return the distinct integers in order, and each value's place among them."""
+    low, high = int(values.min()), int(values.max())
+    if high - low > 4 * len(values) + 1024:
+        distinct, places = np.unique(values, return_inverse=True)
+        return distinct, places
+    # Counting is many times faster than sorting, and a narrow range is the usual case.
+    seen = np.bincount(values - low) > 0
+    return np.flatnonzero(seen) + low, (seen.cumsum() - 1)[values - low]

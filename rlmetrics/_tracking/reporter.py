@@ -1,0 +1,93 @@
+"""Ends steps: gathers the ranks' recorders, and keeps what outlasts a step."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rlmetrics._state.snapshot import Snapshot
+from rlmetrics._tracking import refusals
+from rlmetrics._tracking.exchange import Exchange
+from rlmetrics._tracking.naming import Naming
+from rlmetrics._tracking.recorder import Closed, Recorder
+from rlmetrics._tracking.report import Report, all_keys
+from rlmetrics._tracking.run_totals import RunTotals
+from rlmetrics._tracking.settings import Settings
+from rlmetrics._transport import Peers
+from rlmetrics._warnings import WarnOnce
+
+
+class Reporter:
+    """Its state is the same on every rank.
+
+    Args:
+        other_prefixes: Those of the loops beside training.
+        also_shared: An adapter's settings on which the ranks must agree.
+
+    Attributes:
+        last: The report of the latest training step.
+        last_with_logprobs: That of the latest one that compared log-probs.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        process_group: Any,
+        other_prefixes: Sequence[str] = (),
+        also_shared: Mapping[str, str] | None = None,
+    ) -> None:
+        self.settings, self.peers = settings, Peers(process_group)
+        prefixes = [settings.prefix, *other_prefixes]
+        self.naming = Naming(all_keys(settings), prefixes, settings.rename or {})
+        self.exchange = Exchange(self.peers, {**settings.shared, **(also_shared or {})})
+        self._warn_once = WarnOnce()
+        self.forget_run()
+
+    def forget_run(self) -> None:
+        self.totals = RunTotals()
+        self.last = Report(self.settings, Snapshot())
+        self.last_with_logprobs: Report | None = None
+
+    def warn(self, topic: str, message: str) -> None:
+        """Warn once per topic, on the first rank."""
+        if self.peers.is_first:
+            self._warn_once(topic, message)
+
+    def report(self, recorders: Sequence[Recorder]) -> list[Report]:
+        """End the recorders' step on all ranks. If that raises, their data is kept."""
+        taken: list[tuple[Recorder, Closed]] = []
+        try:
+            taken.extend((recorder, recorder.close()) for recorder in recorders)
+            merged = self.exchange.across_ranks([r.as_peer(closed) for r, closed in taken])
+            for recorder, snapshot in zip(recorders, merged, strict=True):
+                if recorder.strict:
+                    refusals.raise_faults(snapshot)
+        except BaseException:
+            for recorder, closed in taken:
+                recorder.reopen(closed)
+            raise
+        try:
+            reports = [Report(self.settings, refusals.faults_as_notices(s)) for s in merged]
+            for report in reports:
+                for concern in report.concerns():
+                    self.warn(*concern)
+        finally:
+            for recorder in recorders:
+                recorder.resume()
+        return reports
+
+    def end_training_step(self, recorder: Recorder) -> Report:
+        (report,) = self.report([recorder])
+        self.totals.add(report)
+        self.last = report
+        if "logprobs" in report.recorded:
+            self.last_with_logprobs = report
+        return report
+
+    def training_logs(self, report: Report) -> dict[str, int | float]:
+        values = report.values
+        if "tokens" in report.recorded or self.totals.cumulative_tokens:
+            values = values | {"cumulative_tokens": self.totals.cumulative_tokens}
+        return self.naming.logs(values, self.settings.prefix)
+
+    def summary(self) -> str:
+        latest = self.last_with_logprobs
+        return self.totals.summary(None if latest is None else latest.diagnosis)

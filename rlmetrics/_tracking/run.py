@@ -1,0 +1,223 @@
+"""What an adapter drives: a framework's loops, the rows for its loggers, and the alarms."""
+
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
+
+from rlmetrics import _checks
+from rlmetrics._diagnosis.result import Diagnosis
+from rlmetrics._families.tokens import TokenTotals, count_tokens
+from rlmetrics._timing.timesheet import OTHER, PAUSED
+from rlmetrics._tracking import refusals
+from rlmetrics._tracking.alarms import Alarms, OnMismatch
+from rlmetrics._tracking.exchange import SettingsDifferError
+from rlmetrics._tracking.loop import Loop, TimedBlock
+from rlmetrics._tracking.recorder import Recorder
+from rlmetrics._tracking.report import Report
+from rlmetrics._tracking.reporter import Reporter
+from rlmetrics._tracking.settings import Settings
+from rlmetrics._tracking.tracker import RLTracker, tracker_of
+
+Logs = dict[str, int | float]
+
+
+class StepResult(NamedTuple):
+    logs: Logs
+    recorded: set[str]
+    must_stop: bool
+
+
+class Run:
+    """Once it is under way, none of its methods raises: training matters more than its metrics.
+
+    Args:
+        other_loops: Their names replace the word `train` in the prefix.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        process_group: Any = None,
+        on_mismatch: OnMismatch = "warn",
+        group_size: int | None = None,
+        other_loops: Sequence[str] = (),
+    ) -> None:
+        self.settings = settings
+        self.group_size = None if group_size is None else _checks.count("group_size", group_size)
+        self.alarms = Alarms(on_mismatch)
+        self.prefixes = {loop: _prefix_of(loop, settings.prefix) for loop in other_loops}
+        shared = {"on_mismatch": repr(on_mismatch)}
+        self.reporter = Reporter(settings, process_group, [*self.prefixes.values()], shared)
+        self.warn = self.reporter.warn
+        self.training = Recorder(settings, self.warn, running=False)
+        self.evaluation: _Evaluation | None = None
+        self._handle = _Handle(self)
+        self._tracker = tracker_of(self._handle)
+        self._window: Report | None = None
+
+    @property
+    def tracker(self) -> RLTracker:
+        """The user's handle."""
+        return self._tracker
+
+    @property
+    def recorder(self) -> Recorder:
+        """The recorder of the loop that is running."""
+        return self.training if self.evaluation is None else self.evaluation.current
+
+    def join(self, *, ranks: int, is_replica: bool | None = None) -> None:
+        """Learn the framework's own world, which may be smaller than the default process group."""
+        self.reporter.peers.alone = ranks == 1
+        if is_replica is not None:
+            self.settings.is_replica = is_replica
+
+    def reset(self, *, keep_totals: bool) -> None:
+        """Drop what an interrupted run left behind."""
+        self.training.clear()
+        self._window = self.evaluation = None
+        if not keep_totals:
+            self.reporter.forget_run()
+            self.alarms.clear()
+
+    def expect_first_step(self, *, is_resumed: bool) -> None:
+        """Bad input in a new run's first step is a mistake of set-up, so it is raised."""
+        self.training.strict = not is_resumed or self.settings.on_bad_input == "raise"
+
+    def stop(self) -> None:
+        """Stop the clock. It touches neither the device nor the other ranks."""
+        self.evaluation = None
+        self.training.stopwatch.set_background(None)
+
+    def mark(self, phase: str | None) -> None:
+        """Say what the loop is doing outside the user's phases. `None` stops the clock."""
+        self.recorder.stopwatch.set_background(phase and self._declared(phase))
+
+    def phase(self, name: str) -> TimedBlock:
+        return TimedBlock(self._handle, self._declared(name))
+
+    def paused(self) -> TimedBlock:
+        """Keep a block out of training's step time."""
+        return Loop(self.reporter, self.training).paused()
+
+    @contextmanager
+    def harmless(self, action: str) -> Iterator[None]:
+        """Turn a failure of the block into one warning, unless the run is still being set up."""
+        try:
+            yield
+        except Exception as error:
+            if self.recorder.strict or isinstance(error, SettingsDifferError):
+                raise
+            self.warn_of_failure(action, error)
+
+    def warn_of_failure(self, action: str, error: Exception) -> None:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        self.warn(action, f"{action} failed, and training goes on without it. {cause}")
+
+    def end_step(self) -> StepResult:
+        """End a training step on every rank, and add it to the next row."""
+        result = StepResult({}, set(), must_stop=False)
+        self.mark(OTHER)
+        with self.harmless("reporting a step"):
+            report = self.reporter.end_training_step(self.training)
+            self.training.strict = self.settings.on_bad_input == "raise"
+            self._window = report if self._window is None else self._window.followed_by(report)
+            must_stop = self.alarms.must_stop(report, self.warn)
+            result = StepResult(self.reporter.training_logs(report), report.recorded, must_stop)
+        return result
+
+    def take_row(self) -> Logs:
+        """Return the logs of the steps since the last row. It only reads what is on the host."""
+        window, self._window = self._window, None
+        return {} if window is None else self.reporter.training_logs(window)
+
+    def enter_evaluation(self, dataloaders: int, *, is_trial: bool) -> None:
+        """Pause training, and record apart for each dataloader. A trial raises at bad input."""
+        self.training.stopwatch.set_background(PAUSED)
+        recorders = [Recorder(self.settings, self.warn, running=False) for _ in range(dataloaders)]
+        for recorder in recorders:
+            recorder.strict |= is_trial
+        self.evaluation = _Evaluation(recorders)
+        self.mark(OTHER)
+
+    def use_dataloader(self, index: int) -> None:
+        if self.evaluation is not None:
+            self.mark(None)
+            self.evaluation.current = self.evaluation.recorders[index]
+            self.mark(OTHER)
+
+    def check_trial(self) -> None:
+        """Raise what the device found in this rank's evaluation, without communicating."""
+        for recorder in self.evaluation.recorders if self.evaluation else ():
+            refusals.raise_faults(recorder.close().data)
+
+    def report_evaluation(self, loop: str) -> list[Logs]:
+        """Gather all dataloaders at once. One for which nothing was recorded logs nothing."""
+        with self.harmless("reporting an evaluation"):
+            reports = self.reporter.report(self.evaluation.recorders if self.evaluation else ())
+            return [
+                self.reporter.naming.logs(report.values, self.prefixes[loop])
+                if report.recorded or report.values["refused_calls"]
+                else {}
+                for report in reports
+            ]
+        return []
+
+    def leave_evaluation(self) -> None:
+        self.evaluation = None
+
+    def count_open_step(self, *, across_ranks: bool, from_devices: bool = True) -> TokenTotals:
+        """Count the tokens of a training step that has begun, for a checkpoint saved within it."""
+        with self.harmless("counting an open step"):
+            tokens = self.training.open_tokens(from_devices=from_devices)
+            if across_ranks:
+                (tokens,) = self.reporter.exchange.across_ranks([tokens])
+            return count_tokens(tokens)
+        return TokenTotals(0, 0)
+
+    def state(self, open_step: TokenTotals | None = None) -> dict[str, Any]:
+        return self.reporter.totals.state(open_step)
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._handle.load_state(state)
+
+    def _declared(self, phase: str) -> str:
+        """The user's `phases` may leave out one that an adapter marks."""
+        return phase if phase in self.settings.phases else OTHER
+
+
+class _Evaluation:
+    def __init__(self, recorders: Sequence[Recorder]) -> None:
+        self.recorders, self.current = recorders, recorders[0]
+        self.thread = threading.get_ident()
+
+
+class _Handle(Loop):
+    """Records into whichever of a run's loops is running."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run.reporter, run.training)
+        self._run, self.group_size = run, run.group_size
+
+    def recorder(self) -> Recorder:
+        return self._run.recorder
+
+    def step(self) -> NoReturn:
+        raise RuntimeError(
+            "This tracker belongs to a trainer, which ends each step and logs it. Leave out the "
+            "call to `step()`, or make an `RLTracker` of your own."
+        )
+
+    def diagnose(self) -> Diagnosis:
+        """Diagnose the latest step that had log-probs: one that reuses a rollout has none."""
+        return (self.reporter.last_with_logprobs or self.reporter.last).diagnosis
+
+    def summary(self) -> str:
+        return super().summary() + self._run.alarms.summary()
+
+
+def _prefix_of(loop: str, training_prefix: str) -> str:
+    prefix, found = re.subn("(?<![A-Za-z])train(?![A-Za-z])", loop, training_prefix)
+    return prefix if found else f"{loop}/{prefix}"

@@ -1,6 +1,7 @@
 """The Lightning callback."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -159,12 +160,12 @@ class RLMetricsCallback(_Callback):
         self._is_evaluating_only = stage != "fit"
         if stage == "fit":
             self._run.reset(keep_totals=trainer.global_step > 0 or not self._has_stepped)
-            self._next_row = 0
-            self._saving.attach(trainer)
+            self._next_row, self._saving.step_is_open = 0, False
+            _trainer.wrap_saving_and_logging(trainer, saving=self._saving.save, logging=self._log)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._run.stop()
-        self._saving.detach(trainer)
+        _trainer.unwrap_saving_and_logging(trainer)
         self._is_evaluating_only = False
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: Any) -> None:
@@ -304,6 +305,12 @@ class RLMetricsCallback(_Callback):
             self._write(trainer, self._run.take_row(), self._next_row - 1)
         if must_stop:
             trainer.should_stop = True
+
+    def _log(
+        self, log_metrics: Callable[..., None], metrics: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._run.paused() if metrics else nullcontext():
+            log_metrics(metrics, *args, **kwargs)
 
     def _write(self, trainer: Trainer, logs: Mapping[str, float], step: int) -> None:
         if logs and trainer.loggers:

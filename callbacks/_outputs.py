@@ -8,6 +8,7 @@ from typing import Any
 
 from rlmetrics import _checks
 from rlmetrics._inputs.tokens import RightPadded
+from rlmetrics._tracking.refusals import with_outcome
 from rlmetrics._tracking.run import Run
 
 _PROMPT = ("prompt_mask", "prompt_lengths")
@@ -42,6 +43,7 @@ class OutputReader:
         self._names = {name: input_names.get(name, name) for name in _NAMES}
         self._seen: list[str] = []
         self._found: Collection[str] = ()
+        self._ever_found: set[str] = set()
 
     def record(self, outputs: Any, run: Run, skip: Collection[str]) -> None:
         """Record every family that the output holds, except those in `skip`."""
@@ -54,7 +56,17 @@ class OutputReader:
         }
         self._seen = [name for name, value in outputs.items() if value is not None]
         self._found = list(found)
-        wanted = [family for family in _NEEDS if family not in skip and not self._lacks(family)]
+        turned_none = {
+            ours for ours in self._ever_found if outputs.get(self._names[ours], ...) is None
+        }
+        self._ever_found.update(found)
+        wanted = []
+        for family in _NEEDS.keys() - set(skip):
+            if lost := self._lost(family, turned_none):
+                message = with_outcome(f"`{self._names[lost]}` is None, unlike in earlier steps")
+                run.recorder.notify(message, {family: 1})
+            elif not self._lacks(family):
+                wanted.append(family)
 
         def pick(*names: str) -> dict[str, Any]:
             return {name: found[name] for name in names if name in found}
@@ -93,8 +105,8 @@ class OutputReader:
                 names = [self._names[name] for name in lacks[0]]
                 if len(lacks) < len(groups) or self._seems_meant(lacks[0]):
                     problems.append(f"{family} are not recorded: there is no {' or '.join(names)}.")
-        is_unmasked = not {"loss_mask", *_GENERATION} & set(self._found)
-        if not self._lacks("logprobs") and is_unmasked and any("mask" in n for n in self._unread):
+        has_other_mask = any("mask" in name for name in self._unread)
+        if not self._lacks("logprobs") and not self._is_masked and has_other_mask:
             problems.append("log-probs are compared with their padding: there is no loss_mask.")
         if not problems:
             return None
@@ -113,6 +125,20 @@ class OutputReader:
             self._names[name] != name or difflib.get_close_matches(name, self._unread, cutoff=0.9)
             for name in names
         )
+
+    def _lost(self, family: str, turned_none: Collection[str]) -> str | None:
+        """Name an entry that became `None` while the rest of its family is still there."""
+        lacks = self._lacks(family)
+        if len(lacks) == len(_NEEDS[family]):
+            return None
+        needed = [name for names in lacks for name in names]
+        if family == "logprobs" and not self._is_masked:
+            needed += ["loss_mask", *_GENERATION]
+        return next((name for name in needed if name in turned_none), None)
+
+    @property
+    def _is_masked(self) -> bool:
+        return any(name in self._found for name in ("loss_mask", *_GENERATION))
 
     def _lacks(self, family: str) -> list[tuple[str, ...]]:
         return [names for names in _NEEDS[family] if not any(n in self._found for n in names)]

@@ -1,4 +1,4 @@
-"""Follows a Lightning Trainer's checkpoints. No hook says that a save has finished."""
+"""What the callback does when a Lightning Trainer saves or loads a checkpoint."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -21,16 +21,6 @@ class Saving:
         self.step_is_open = False
         self._open_step_of_all_ranks: TokenTotals | None = None
 
-    def attach(self, trainer: Any) -> None:
-        self.step_is_open = False
-        vars(trainer)["save_checkpoint"] = _WrappedSave(trainer.save_checkpoint, self)
-
-    def detach(self, trainer: Any) -> None:
-        while isinstance(save := trainer.save_checkpoint, _WrappedSave):
-            del vars(trainer)["save_checkpoint"]
-            if save.function != trainer.save_checkpoint:
-                vars(trainer)["save_checkpoint"] = save.function
-
     def save(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._run.paused():
             # A save ends in a barrier, so all ranks are in it. But an error or a signal finds each
@@ -47,16 +37,6 @@ class Saving:
         if self._open_step_of_all_ranks is not None or not self.step_is_open:
             return self._open_step_of_all_ranks
         return self._run.count_open_step(across_ranks=False, from_devices=not _is_handling_error())
-
-
-class _WrappedSave:
-    """Unlike a closure, it can be pickled."""
-
-    def __init__(self, function: Callable[..., Any], saving: Saving) -> None:
-        self.function, self._saving = function, saving
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._saving.save(self.function, *args, **kwargs)
 
 
 def unclaimed_states(trainer: Any, checkpoint: Mapping[str, Any], kind: str) -> list[Any]:

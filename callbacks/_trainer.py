@@ -39,11 +39,49 @@ def show(trainer: Any, logs: Mapping[str, float], prog_bar: Mapping[str, str]) -
 def write(trainer: Any, logs: Mapping[str, float], step: int, warn: WarnOfFailure) -> None:
     """A logger that fails, as on a full disk, costs neither the run nor the other loggers' row."""
     for logger in trainer.loggers if logs else ():
+        # A CSVLogger keeps the rows that it could not write, and raises again when the fit ends.
+        buffered = len(_csv_buffer(logger))
         try:
             logger.log_metrics(dict(logs), step=step)
             logger.save()
         except Exception as error:
+            del _csv_buffer(logger)[buffered:]
             warn(f"writing a row to {type(logger).__name__}", error)
+
+
+def _csv_buffer(logger: Any) -> list[Any]:
+    rows = getattr(getattr(logger, "_experiment", None), "metrics", None)
+    return rows if isinstance(rows, list) else []
+
+
+class Wrapped:
+    """A method of the Trainer's, called as `around(method, ...)`. A closure would not pickle."""
+
+    def __init__(self, method: Callable[..., Any], around: Callable[..., Any]) -> None:
+        self.method, self._around = method, around
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self.method, *args, **kwargs)
+
+
+def wrap_saving_and_logging(
+    trainer: Any, *, saving: Callable[..., Any], logging: Callable[..., Any]
+) -> None:
+    """No hook says when a checkpoint, or a row of `self.log`, has been written."""
+    for (owner, name), around in zip(_writers(trainer), (saving, logging), strict=True):
+        vars(owner)[name] = Wrapped(getattr(owner, name), around)
+
+
+def unwrap_saving_and_logging(trainer: Any) -> None:
+    for owner, name in _writers(trainer):
+        while isinstance(wrapped := getattr(owner, name), Wrapped):
+            del vars(owner)[name]
+            if wrapped.method != getattr(owner, name):
+                vars(owner)[name] = wrapped.method
+
+
+def _writers(trainer: Any) -> list[tuple[Any, str]]:
+    return [(trainer, "save_checkpoint"), (trainer._logger_connector, "log_metrics")]
 
 
 def is_replica(trainer: Any) -> bool:

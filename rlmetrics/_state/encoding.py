@@ -13,6 +13,7 @@ distinct text is parsed once, and the arrays of all ranks are read by NumPy, not
 import functools
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -64,10 +65,11 @@ def decode_many(messages: Array) -> Iterator[tuple[int, Snapshot]]:
     the rows of all those messages, not yet merged.
     """
     header = messages[:, :HEADER_BYTES].copy().view(_WORD)
-    _, firsts, schema_of = np.unique(header[:, 2], return_index=True, return_inverse=True)
-    for schema in np.argsort(firsts):
-        members = np.flatnonzero(schema_of == schema)
-        yield int(members[0]), _decode_alike(messages, members, header[members])
+    by_schema = defaultdict(list)
+    for index, schema in enumerate(header[:, 2].tolist()):
+        by_schema[schema].append(index)
+    for members in by_schema.values():
+        yield members[0], _decode_alike(messages, np.array(members), header[members])
 
 
 def digest(data: bytes) -> int:
@@ -80,9 +82,11 @@ def _decode_alike(messages: Array, members: Array, header: Array) -> Snapshot:
     settings, schemas = parse_schema(messages[members[0], HEADER_BYTES:labels_start].tobytes())
     labels, shared_codes, first_code = _shared_labels(messages, members, header, labels_start)
     reader = _Reader(messages, members, labels_start + header[:, 3])
-    counts = reader.take(_WORD, np.full(len(members), len(schemas)), 1).reshape(len(members), -1)
+    counts = reader.take(_WORD, len(schemas), 1).reshape(len(members), -1)
+    are_equal = (counts == counts[0]).all(0).tolist()
     tables = {}
-    for (name, layout, row_type, item_type), count in zip(schemas, counts.T, strict=True):
+    for index, (name, layout, row_type, item_type) in enumerate(schemas):
+        count = counts.item(0, index) if are_equal[index] else counts[:, index]
         rows = reader.take(np.dtype(row_type), count, layout.size).astype(np.float64, copy=False)
         codes = shared_codes[reader.take(_CODE, count, 1)[:, 0] + first_code.repeat(count)]
         items = reader.take(np.dtype(item_type), count, 1)[:, 0].astype(np.int64)
@@ -94,31 +98,37 @@ def _shared_labels(
     messages: Array, members: Array, header: Array, start: int
 ) -> tuple[tuple[Label, ...], Array, Array]:
     """Return all labels, and a list from which `[first code of a message + its code]` finds one."""
-    _, firsts, text_of = np.unique(header[:, 4], return_index=True, return_inverse=True)
     labels: dict[Label, int] = {}
     codes: list[int] = []
-    starts = []
-    for first in firsts.tolist():
-        starts.append(len(codes))
-        text = messages[members[first], start : start + header[first, 3]].tobytes()
-        codes += [labels.setdefault(label, len(labels)) for label in json.loads(text)]
-    return tuple(labels), np.array(codes, dtype=np.int64), np.array(starts)[text_of]
+    first_code: dict[int, int] = {}  # by the text's digest
+    for member, (size, text_digest) in zip(members.tolist(), header[:, 3:].tolist(), strict=True):
+        if text_digest not in first_code:
+            first_code[text_digest] = len(codes)
+            text = messages[member, start : start + size].tobytes()
+            codes += [labels.setdefault(label, len(labels)) for label in json.loads(text)]
+    first_codes = [first_code[text_digest] for text_digest in header[:, 4].tolist()]
+    return tuple(labels), np.array(codes, dtype=np.int64), np.array(first_codes)
 
 
 class _Reader:
-    """Reads the same piece of several messages, wherever it lies in each."""
+    """Reads the same piece of several messages, wherever it lies in each.
+
+    While it lies at the same place in all, the offset is one integer, and nothing is copied.
+    """
 
     def __init__(self, messages: Array, members: Array, offsets: Array) -> None:
-        self._messages, self._members, self._offsets = messages, members, offsets
+        self._messages, self._members = messages, members
+        self._offsets: Any = offsets.item(0) if (offsets == offsets[0]).all() else offsets
 
-    def take(self, dtype: np.dtype[Any], counts: Array, width: int) -> Array:
-        """Read `counts[i]` rows from message `i`, and return all as `[rows, width]`."""
+    def take(self, dtype: np.dtype[Any], counts: int | Array, width: int) -> Array:
+        """Read `counts` rows from each message, and return all as `[rows, width]`."""
         typed = self._messages.view(dtype)
         starts, sizes = self._offsets // dtype.itemsize, counts * width
         self._offsets = self._offsets + (sizes * dtype.itemsize + 7) // 8 * 8
-        if len(starts) == 1 or ((starts == starts[0]).all() and (sizes == sizes[0]).all()):
+        if isinstance(self._offsets, int):
             members = slice(None) if len(self._members) == len(typed) else self._members
-            return typed[members, starts[0] : starts[0] + sizes[0]].reshape(-1, width)
+            return typed[members, starts : starts + sizes].reshape(-1, width)
+        sizes = np.broadcast_to(sizes, self._members.shape)
         firsts = self._members * typed.shape[1] + starts - (sizes.cumsum() - sizes)
         values: Array = typed.reshape(-1)[firsts.repeat(sizes) + np.arange(sizes.sum())]
         return values.reshape(-1, width)

@@ -95,8 +95,10 @@ class Layout:
         return merged[0] if len(merged) == 1 else torch.cat(merged, dim=-1)
 
     def read(self, row: Array) -> Totals:
-        totals: Totals = {}
-        for field, span in zip(self.fields, self.spans.values(), strict=True):
+        names, places, others = self._plain_scalars
+        totals: Totals = dict(zip(names, row[places].tolist(), strict=True))
+        for field in others:
+            span = self.spans[field.name]
             value = row[span].reshape(field.shape) if field.shape else row.item(span.start)
             totals[field.name] = field.stored(value)
         return totals
@@ -117,6 +119,13 @@ class Layout:
                 parts = [vector[self.spans[f.name]].view(f.shape) for f in self.fields]
             self._empties[place] = vector, parts
         return self._empties[place]
+
+    @cached_property
+    def _plain_scalars(self) -> tuple[list[str], Array, list[Field]]:
+        """The names and places of the scalars that are read as they are stored, and the rest."""
+        names = [f.name for f in self.fields if not f.shape and type(f).stored is Field.stored]
+        places = np.array([self.spans[name].start for name in names], dtype=np.int64)
+        return names, places, [field for field in self.fields if field.name not in names]
 
     @cached_property
     def _runs(self) -> tuple[list[_Rule], list[int]]:

@@ -65,16 +65,10 @@ class Table:
 
     def merged(self, *, peers: bool = False) -> "Table":
         """Merge the rows with equal keys. The result is sorted, and has no unused label."""
-        if len(self) == 1 and len(self.labels) == 1:
-            return self
-        used = np.flatnonzero(np.bincount(self.codes, minlength=len(self.labels))).tolist()
-        labels = tuple(sorted({self.labels[code] for code in used}, key=label_order))
-        position = {label: index for index, label in enumerate(labels)}
-        codes = np.array([position.get(label, 0) for label in self.labels], dtype=np.int64)
-        codes = codes[self.codes]
-        if len(labels) <= 1 and not self.items.any():
-            if len(self) <= 1:
-                return Table(self.layout, self.rows, labels, codes, self.items)
+        labels, codes = self._sorted_labels()
+        if len(self) <= 1:
+            return Table(self.layout, self.rows, labels, codes, self.items)
+        if len(labels) == 1 and not self.items.any():
             row = self.layout.merge(torch.from_numpy(self.rows), peers=peers)
             return Table.single(self.layout, row.numpy(), labels[0])
         items, item_index = _number(self.items)
@@ -82,6 +76,16 @@ class Table:
         by_key = ByIndex(torch.from_numpy(index), len(keys))
         rows = self.layout.merge(torch.from_numpy(self.rows), by_key, peers=peers).numpy()
         return Table(self.layout, rows, labels, keys // len(items), items[keys % len(items)])
+
+    def _sorted_labels(self) -> tuple[tuple[Label, ...], Array]:
+        """Return the labels in use, once each and in order, and the rows' codes for them."""
+        if len(self) and len(set(self.labels)) == 1:
+            return self.labels[:1], np.zeros(len(self), dtype=np.int64)
+        used = np.flatnonzero(np.bincount(self.codes, minlength=len(self.labels))).tolist()
+        labels = tuple(sorted({self.labels[code] for code in used}, key=label_order))
+        position = {label: index for index, label in enumerate(labels)}
+        codes = np.array([position.get(label, 0) for label in self.labels], dtype=np.int64)
+        return labels, codes[self.codes]
 
     def where(self, keep: Array) -> "Table":
         return Table(self.layout, self.rows[keep], self.labels, self.codes[keep], self.items[keep])

@@ -43,7 +43,7 @@ class Loop:
             f"The phase {name!r} is not declared. Use one of {phases}, or add it to `phases` on "
             "every rank."
         )
-        self.recorder().refuse(error)
+        self.recorder().refuse(error, {"phase": 1})
         return TimedBlock(self, OTHER)
 
     def paused(self) -> "TimedBlock":

@@ -58,7 +58,7 @@ class Recorder:
         try:
             self.add(name, arguments, names)
         except Exception as error:
-            self.refuse(error, names)
+            self.refuse(error, {name: 1}, names)
 
     @never_traced
     def add(
@@ -70,14 +70,14 @@ class Recorder:
             arguments = {**arguments, "update": self.calls[name]}
         with family.without_autograd():
             measurement = family.measure(**arguments).screened()
-            faults = refusals.fault_parts(measurement, names or {})
+            faults = refusals.fault_parts(name, measurement, names or {})
             self._pending.add([*measurement.parts, *faults])
         self.calls[name] += bool(measurement.parts or measurement.faults)
 
     def refuse(
-        self, error: Exception, names: Mapping[str, str] | None = None, calls: int = 1
+        self, error: Exception, calls: Mapping[str, int], names: Mapping[str, str] | None = None
     ) -> None:
-        """Raise the error, or count the calls that it cost and have the first rank warn."""
+        """Raise the error, or warn of it and count the calls that it cost each family."""
         is_bad_input = type(error) in (TypeError, ValueError)
         if is_bad_input and names:
             error.args = (refusals.in_users_words(str(error), names),)
@@ -86,14 +86,18 @@ class Recorder:
         message = str(error)
         if not isinstance(error, TypeError | ValueError):
             message = f"Recording failed with {type(error).__name__}: {message}".splitlines()[0]
-        topic, warning = refusals.concern(message)
+        self.notify(refusals.with_outcome(message), calls)
+
+    def notify(self, message: str, calls: Mapping[str, int] | None = None) -> None:
+        """Have the first rank warn once: now if it is this one, and else when the step ends."""
+        topic = refusals.topic_of(message)
         is_new = topic not in self._causes_sent and len(self._causes_sent) < _MOST_CAUSES
         rank = _transport.rank()
         sent = f"On rank {rank}: " * (rank > 0) + message if is_new else None
-        self._pending.add(tables=refusals.notice_tables(sent, calls))
+        self._pending.add(tables=refusals.notice_tables(sent, calls or {}))
         if is_new:
             self._causes_sent.add(topic)
-            self._warn(topic, warning)
+            self._warn(topic, message)
 
     def close(self) -> Closed:
         """Take the step's data and times, which waits for the device. Follow it with `resume`."""
@@ -101,7 +105,7 @@ class Recorder:
         try:
             data = self._pending.take().read()
         except Exception as error:  # this rank must still join the collective
-            self.refuse(error, calls=calls.total())
+            self.refuse(error, +calls)
             notices = self._pending.take().only(lambda name, _: name.family == refusals.NOTICES)
             data = notices.read()
         # The clock is read last, so that it includes the wait for the device.

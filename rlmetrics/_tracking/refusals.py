@@ -1,7 +1,7 @@
 """Refused calls, as tables: they merge like any data, so every rank learns of them.
 
 `FAULTS` were found on the device, and a strict tracker has yet to raise them. `NOTICES` only need
-a warning. Each has a table that counts calls, and one whose labels are the messages.
+a warning. Each has a table that counts calls by family, and one whose labels are the messages.
 """
 
 import re
@@ -15,7 +15,7 @@ from rlmetrics._state.fields import Sum
 from rlmetrics._state.layout import Layout
 from rlmetrics._state.measurement import Labels, Measurement, Part
 from rlmetrics._state.snapshot import Snapshot
-from rlmetrics._state.table import Table, TableName
+from rlmetrics._state.table import Label, Table, TableName
 
 FAULTS, NOTICES = "faults", "notices"
 COUNT = Layout(Sum("count"))
@@ -23,51 +23,68 @@ _MESSAGES = "messages"
 _LONGEST_MESSAGE = 600
 
 
-def fault_parts(measurement: Measurement, names: Mapping[str, str]) -> Iterator[Part]:
+def fault_parts(family: str, measurement: Measurement, names: Mapping[str, str]) -> Iterator[Part]:
     if measurement.faults:
-        yield Part(TableName(FAULTS), COUNT, measurement.is_refused().double().view(1, 1))
+        refused = measurement.is_refused().double().view(1, 1)
+        yield Part(TableName(FAULTS), COUNT, refused, Labels((family,)))
     for argument, fault in measurement.faults.items():
         labels = Labels((in_users_words(explain(argument), names),))
         yield Part(TableName(FAULTS, _MESSAGES), COUNT, fault.double().view(1, 1), labels)
 
 
-def notice_tables(message: str | None, calls: int) -> Iterator[tuple[TableName, Table]]:
-    if calls:
-        yield TableName(NOTICES), Table.single(COUNT, np.full(1, float(calls)))
+def notice_tables(
+    message: str | None, calls: Mapping[str, int]
+) -> Iterator[tuple[TableName, Table]]:
+    for family, count in calls.items():
+        yield TableName(NOTICES), Table.single(COUNT, np.full(1, float(count)), family)
     if message:
-        text = message[:_LONGEST_MESSAGE]
-        yield TableName(NOTICES, _MESSAGES), Table.single(COUNT, np.ones(1), text)
+        yield TableName(NOTICES, _MESSAGES), Table.single(COUNT, np.ones(1), message)
+
+
+def fault_messages(snapshot: Snapshot) -> list[str]:
+    table = snapshot.tables.get(TableName(FAULTS, _MESSAGES))
+    return list(map(str, table.labels)) if table else []
 
 
 def raise_faults(snapshot: Snapshot) -> None:
-    if table := snapshot.tables.get(TableName(FAULTS, _MESSAGES)):
-        raise RefusedInputError.of(map(str, table.labels))
+    if messages := fault_messages(snapshot):
+        raise RefusedInputError.of(messages)
 
 
 def faults_as_notices(snapshot: Snapshot) -> Snapshot:
     if TableName(FAULTS) not in snapshot.tables:
         return snapshot
-    return Snapshot.of(
-        (name._replace(family=NOTICES) if name.family == FAULTS else name, table)
-        for name, table in snapshot.tables.items()
-    )
+    tables = []
+    for name, table in snapshot.tables.items():
+        if name == TableName(FAULTS, _MESSAGES):
+            table = table.relabelled(lambda message: with_outcome(str(message)))
+        tables.append((name._replace(family=NOTICES) if name.family == FAULTS else name, table))
+    return Snapshot.of(tables)
 
 
-def refused_calls(snapshot: Snapshot) -> int:
+def refused_calls(snapshot: Snapshot) -> dict[Label, int]:
+    """Count them by family."""
     table = snapshot.tables.get(TableName(NOTICES))
-    return int(table.totals()["count"]) if table else 0
+    return dict(zip(table.labels, map(int, table.rows[:, 0]), strict=True)) if table else {}
 
 
 def concerns(snapshot: Snapshot) -> Iterator[Concern]:
     if table := snapshot.tables.get(TableName(NOTICES, _MESSAGES)):
-        yield from (concern(str(message)) for message in table.labels)
+        yield from (Concern(topic_of(str(message)), str(message)) for message in table.labels)
 
 
-def concern(message: str) -> Concern:
+def topic_of(message: str) -> str:
     """Messages that differ only in their numbers, or in the rank that they name, have one cause."""
-    topic = re.sub(r"^On rank \d+: |\[[^\]]*\]|[-\d.,]+", "", message)[: _LONGEST_MESSAGE // 4]
+    return re.sub(r"^On rank \d+: |\[[^\]]*\]|[-\d.,]+", "", message)[: _LONGEST_MESSAGE // 4]
+
+
+def with_outcome(message: str) -> str:
     outcome = "The call is left out and counted as `refused_calls`, and so are more like it."
-    return Concern(topic, f"{message} {outcome}")
+    return f"{_sentence(message[:_LONGEST_MESSAGE])} {outcome}"
+
+
+def _sentence(message: str) -> str:
+    return message if message.endswith((".", "?")) else f"{message}."
 
 
 def in_users_words(message: str, names: Mapping[str, str]) -> str:
@@ -76,4 +93,5 @@ def in_users_words(message: str, names: Mapping[str, str]) -> str:
     if not mentioned:
         return message
     message = re.sub(r"(?<=`)\w+", lambda word: names.get(word[0], word[0]), message)
-    return f"{message} See {', '.join(map(repr, dict.fromkeys(mentioned)))} in the step's dict."
+    entries = ", ".join(map(repr, dict.fromkeys(mentioned)))
+    return f"{_sentence(message)} See {entries} in the step's dict."

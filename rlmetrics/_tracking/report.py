@@ -9,6 +9,7 @@ from rlmetrics._diagnosis.rules import diagnose_totals
 from rlmetrics._families.values import Concern, Count, Values, ratio
 from rlmetrics._state.layout import Totals
 from rlmetrics._state.snapshot import Snapshot
+from rlmetrics._state.table import Label
 from rlmetrics._tracking import refusals
 from rlmetrics._tracking.settings import Settings
 from rlmetrics._tracking.times import Times
@@ -44,7 +45,7 @@ class Report:
         for _, family_values in self._families.values():
             values |= family_values
         values |= self.times.values() | self._rates(values)
-        values["refused_calls"] = refusals.refused_calls(self.snapshot) or None
+        values["refused_calls"] = sum(self._refused_calls.values()) or None
         steps = self.times.steps
         for key, value in values.items():
             if isinstance(value, Count):
@@ -85,13 +86,22 @@ class Report:
                 families[name] = totals, family.values(totals)
         return families
 
+    @cached_property
+    def _refused_calls(self) -> dict[Label, int]:
+        return refusals.refused_calls(self.snapshot)
+
     def _rates(self, counts: Values) -> Values:
         settings, trainers, times = self.settings, self.trainer_devices, self.times
         samplers = settings.num_sampler_devices
 
         def rate(key: str, seconds: float, devices: float = 1) -> float | None:
             count = counts.get(key)
-            return None if count is None else ratio(count, seconds * devices)
+            # The time of refused tokens is still in the step, so a rate would be too low.
+            return (
+                None
+                if count is None or "tokens" in self._refused_calls
+                else ratio(count, seconds * devices)
+            )
 
         generation, training = (times.seconds.get(name, 0) for name in ("generation", "training"))
         peak_tokens = (settings.peak_flops or 0) / (settings.flops_per_token or 1)

@@ -43,6 +43,7 @@ class Reporter:
 
     def forget_run(self) -> None:
         self.totals = RunTotals()
+        self._refused_calls = 0
         self.last = Report(self.settings, Snapshot())
         self.last_with_logprobs: Report | None = None
 
@@ -77,6 +78,7 @@ class Reporter:
     def end_training_step(self, recorder: Recorder) -> Report:
         (report,) = self.report([recorder])
         self.totals.add(report)
+        self._refused_calls += int(report.values["refused_calls"] or 0)
         self.last = report
         if "logprobs" in report.recorded:
             self.last_with_logprobs = report
@@ -90,4 +92,4 @@ class Reporter:
 
     def summary(self) -> str:
         latest = self.last_with_logprobs
-        return self.totals.summary(None if latest is None else latest.diagnosis)
+        return self.totals.summary(latest and latest.diagnosis, self._refused_calls)

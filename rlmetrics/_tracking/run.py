@@ -151,7 +151,8 @@ class Run:
     def check_trial(self) -> None:
         """Raise what the device found in this rank's evaluation, without communicating."""
         for recorder in self.evaluation.recorders if self.evaluation else ():
-            refusals.raise_faults(recorder.close().data)
+            if messages := refusals.fault_messages(recorder.close().data):
+                raise ValueError(" ".join(messages))
 
     def report_evaluation(self, loop: str) -> list[Logs]:
         """Gather all dataloaders at once. One for which nothing was recorded logs nothing."""

@@ -70,7 +70,7 @@ class RunTotals:
             phase_seconds={n: _checks.seconds("phase_seconds", s) for n, s in phases.items()},
         )
 
-    def summary(self, diagnosis: Diagnosis | None) -> str:
+    def summary(self, diagnosis: Diagnosis | None, refused_calls: int) -> str:
         lines = {}
         seconds, tokens = self.step_seconds, self.cumulative_tokens
         if tokens:
@@ -84,6 +84,8 @@ class RunTotals:
             lines["time"] = ", ".join(shares)
         if paused := self.phase_seconds.get(PAUSED):
             lines["paused"] = f"{paused:,.1f} s more"
+        if refused_calls:
+            lines["refused"] = f"{refused_calls:,} of the calls, whose data is in none of this"
         if diagnosis is not None:
             lines["latest gap"] = str(diagnosis)
         title = f"rlmetrics: {self.steps:,} step{'s' * (self.steps != 1)} in {seconds:,.1f} s"

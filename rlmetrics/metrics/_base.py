@@ -181,6 +181,7 @@ class MergeableMetric(_transport.HoldsProcessGroup, Metric):
     ) -> None:
         if (name := prefix + self._state_name) in state_dict:
             state_dict[name] = self._format.checked(state_dict[name], name)
+            self._update_count = max(1, self._update_count)  # torchmetrics does not save it
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 
 from rlmetrics.callbacks import RLMetricsCallback, get_tracker
 from tests.callbacks.test_training import ours
@@ -69,6 +70,25 @@ def test_the_first_step_after_a_resume_is_under_way_and_rows_sum_the_refusals(tm
             max_epochs=2,
         ).logger
     assert logger.column("train/refused_calls") == [2]
+
+
+@pytest.mark.parametrize(
+    ("name", "calls"), [("generation_mask", 2), ("prompt_mask", 1), ("sampler_logprobs", 1)]
+)
+def test_an_entry_that_turns_none_costs_the_calls_that_need_it(name, calls):
+    with pytest.warns(UserWarning, match=f"`{name}` is None"):
+        logger = fit([0, 1, 2], callback(), module=bad_in({1}, {name: None})).logger
+    assert logger.column("train/refused_calls") == [calls]
+    assert set(logger.column("train/compared_tokens")) == {int(MASK.sum())}
+
+
+def test_refused_tokens_leave_no_rate_that_is_too_low_and_show_in_the_summary():
+    ours, module = callback(), bad_in({3}, {"prompt_mask": 2 * GOOD["prompt_mask"].long()[:3]})
+    with pytest.warns(UserWarning, match="prompt_mask"):
+        logger = fit(list(range(6)), ours, module=module, accumulate_grad_batches=2).logger
+    assert logger.column("train/num_samples") == [48, 24, 48]
+    assert logger.steps("train/throughput") == [0, 2]
+    assert "refused     2 of the calls" in ours.tracker.summary()
 
 
 def in_validation(outputs):
@@ -172,6 +192,19 @@ def test_a_full_disk_costs_one_warning_and_spares_the_other_loggers():
     assert working.column(CUMULATIVE) == [1, 3, 6]
 
 
+def test_a_csv_file_that_cannot_be_written_does_not_fail_the_end_of_the_fit(tmp_path):
+    logger = CSVLogger(tmp_path, name="", version="")
+
+    def step(module, count):
+        if count == 2:
+            (tmp_path / "metrics.csv").unlink()
+            (tmp_path / "metrics.csv").mkdir()
+        return tokens(count)
+
+    with pytest.warns(UserWarning, match="writing a row to CSVLogger failed"):
+        assert fit([1, 2, 3], module=Scripted(step), logger=logger).global_step == 3
+
+
 def test_a_slow_logger_is_paused_time():
     clock = Clock()
 
@@ -179,10 +212,15 @@ def test_a_slow_logger_is_paused_time():
         def save(self):
             clock.wait(0.125)
 
-    module = Scripted(lambda _, count: clock.wait(1) or tokens(count))
-    logger = fit([1, 2, 3], RLMetricsCallback(clock=clock), module=module, logger=Slow()).logger
+    def step(module, count):
+        clock.wait(1)
+        module.log("theirs", 1.0)
+        return tokens(count)
+
+    settings = {"module": Scripted(step), "logger": Slow(), "log_every_n_steps": 1}
+    logger = fit([1, 2, 3], RLMetricsCallback(clock=clock), **settings).logger
     assert logger.column("train/step_time") == [1, 1, 1]
-    assert logger.column("train/time/paused") == [0.125, 0.125]
+    assert logger.column("train/time/paused") == [0.25, 0.25]
 
 
 class SavesAfter(Callback):

@@ -4,7 +4,7 @@
     schema    JSON: the settings, and each table's name, fields and stored types
     labels    JSON: the labels of all tables
     counts    each table's number of rows
-    arrays    each table's rows, codes and items
+    arrays    each table's rows, and unless it is one plain row, its codes and items
 
 Each piece starts at a multiple of 8 bytes. Ranks nearly always share their schema, so each
 distinct text is parsed once, and the arrays of all ranks are read by NumPy, not one by one.
@@ -22,7 +22,7 @@ import numpy as np
 from rlmetrics._state.fields import RULES, Array
 from rlmetrics._state.layout import Layout
 from rlmetrics._state.snapshot import Snapshot
-from rlmetrics._state.table import Label, Table, TableName
+from rlmetrics._state.table import WHOLE, Label, Table, TableName
 
 HEADER_BYTES = 40
 _WORD = np.dtype("<i8")
@@ -33,7 +33,7 @@ class TableSchema(NamedTuple):
     name: TableName
     layout: Layout
     row_type: str
-    item_type: str
+    item_type: str  # empty for a plain table
 
 
 def encode(snapshot: Snapshot) -> bytes:
@@ -42,12 +42,16 @@ def encode(snapshot: Snapshot) -> bytes:
     # Tables whose size varies come last, so that the others lie at the same place on every rank.
     for name in sorted(snapshot.tables, key=lambda name: (bool(name.part or name.axis), name)):
         table = snapshot.tables[name]
+        counts.append(len(table))
+        if table.is_plain:
+            schemas.append(TableSchema(name, table.layout, "<f8", ""))
+            arrays.append(table.rows.astype("<f8", copy=False))
+            continue
         shared = [codes.setdefault(label, len(codes)) for label in table.labels]
         # A sketch is a long column of small counts under small items, and fits narrower types.
         rows = _narrowed(table.rows, "<f4", "<f8") if table.layout.size == 1 else table.rows
         items = _narrowed(table.items, "<i2", "<i8")
         schemas.append(TableSchema(name, table.layout, rows.dtype.str, items.dtype.str))
-        counts.append(len(table))
         arrays += [rows, np.array(shared, dtype=_CODE)[table.codes], items]
     schema, schema_digest = _schema_text(json.dumps(snapshot.settings), tuple(schemas))
     labels = _padded(json.dumps(list(codes), separators=(",", ":")).encode())
@@ -88,6 +92,10 @@ def _decode_alike(messages: Array, members: Array, header: Array) -> Snapshot:
     for index, (name, layout, row_type, item_type) in enumerate(schemas):
         count = counts.item(0, index) if are_equal[index] else counts[:, index]
         rows = reader.take(np.dtype(row_type), count, layout.size).astype(np.float64, copy=False)
+        if not item_type:
+            zeros = np.zeros(len(rows), dtype=np.int64)
+            tables[name] = Table(layout, rows, (WHOLE,), zeros, zeros)
+            continue
         codes = shared_codes[reader.take(_CODE, count, 1)[:, 0] + first_code.repeat(count)]
         items = reader.take(np.dtype(item_type), count, 1)[:, 0].astype(np.int64)
         tables[name] = Table(layout, rows, labels, codes, items)

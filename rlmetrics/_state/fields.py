@@ -1,8 +1,8 @@
 """Fields: named float64 entries, each with one rule for merging.
 
 There are two merges. `merge` joins data that came one after another: calls, or steps.
-`merge_peers` joins ranks that ran side by side. They differ only for times and gradients.
-float64 holds counts exactly up to 2^53.
+`merge_peers` joins ranks that ran side by side, on the host. They differ only for times and
+gradients. float64 holds counts exactly up to 2^53.
 """
 
 import math
@@ -15,20 +15,26 @@ import torch
 from torch import Tensor
 
 Array: TypeAlias = npt.NDArray[Any]
+Rows: TypeAlias = Any
+"""A tensor, or a NumPy array on the host, where small operations cost a fraction as much."""
 
 
 class Grouping:
     """Says which rows merge with each other. This one merges all of them into one."""
 
-    def sum(self, rows: Tensor) -> Tensor:
+    def sum(self, rows: Rows) -> Rows:
         return rows.sum(0)
 
-    def max(self, rows: Tensor) -> Tensor:
-        return rows.amax(0)
+    def max(self, rows: Rows) -> Rows:
+        return rows.amax(0) if isinstance(rows, Tensor) else rows.max(0)
 
-    def per_row(self, merged: Tensor) -> Tensor:
+    def per_row(self, merged: Rows) -> Rows:
         """Give each row the value of its group."""
         return merged
+
+
+def library_of(rows: Rows) -> Any:
+    return torch if isinstance(rows, Tensor) else np
 
 
 @dataclass(frozen=True)
@@ -69,11 +75,11 @@ class Field:
         return math.prod(self.shape)
 
     @staticmethod
-    def merge(rows: Tensor, by: Grouping) -> Tensor:
+    def merge(rows: Rows, by: Grouping) -> Rows:
         raise NotImplementedError
 
     @classmethod
-    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
+    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
         return cls.merge(rows, by)
 
     def stored(self, value: Any) -> Any:
@@ -83,7 +89,7 @@ class Field:
 
 class Sum(Field):
     @staticmethod
-    def merge(rows: Tensor, by: Grouping) -> Tensor:
+    def merge(rows: Rows, by: Grouping) -> Rows:
         return by.sum(rows)
 
 
@@ -91,7 +97,7 @@ class Max(Field):
     empty = -math.inf
 
     @staticmethod
-    def merge(rows: Tensor, by: Grouping) -> Tensor:
+    def merge(rows: Rows, by: Grouping) -> Rows:
         return by.max(rows)
 
 
@@ -112,12 +118,13 @@ class Moments(Field):
     shape: tuple[int, ...] = (3,)
 
     @staticmethod
-    def merge(rows: Tensor, by: Grouping) -> Tensor:
-        counts, means, deviations = rows.unflatten(-1, (-1, 3)).unbind(-1)
+    def merge(rows: Rows, by: Grouping) -> Rows:
+        counts, means, deviations = rows[..., 0::3], rows[..., 1::3], rows[..., 2::3]
         count = by.sum(counts)
-        mean = by.sum(counts * means) / count.clamp(min=1e-300)
-        deviation = by.sum(deviations + counts * (means - by.per_row(mean)).square())
-        return torch.stack([count, mean, deviation], dim=-1).flatten(-2)
+        mean = by.sum(counts * means) / (count + (count == 0))
+        deviation = by.sum(deviations + counts * (means - by.per_row(mean)) ** 2)
+        triples = library_of(rows).stack([count, mean, deviation], -1)
+        return triples.reshape(*count.shape[:-1], -1)
 
 
 class Worst(Field):
@@ -127,7 +134,7 @@ class Worst(Field):
     joins_neighbours = False
 
     @staticmethod
-    def merge(rows: Tensor, by: Grouping) -> Tensor:
+    def merge(rows: Rows, by: Grouping) -> Rows:
         return _greatest_row(rows)
 
 
@@ -135,7 +142,7 @@ class Slowest(Sum):
     """A duration: steps add up, and of ranks the slowest sets it."""
 
     @classmethod
-    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
+    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
         return by.max(rows)
 
 
@@ -145,7 +152,7 @@ class Straggler(Sum):
     joins_neighbours = False
 
     @classmethod
-    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
+    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
         return _greatest_row(rows)
 
 
@@ -155,19 +162,19 @@ class SlowestPace(Sum):
     joins_neighbours = False
 
     @classmethod
-    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
-        return rows[(rows[:, 0] / rows[:, 1]).nan_to_num(nan=-1).argmax()]
+    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
+        return rows[np.where(rows[:, 1], rows[:, 0] / rows[:, 1].clip(min=1), -1).argmax()]
 
 
 class Headcount(Field):
     """A number of ranks: peers add up, and further steps bring no new ones."""
 
     @staticmethod
-    def merge(rows: Tensor, by: Grouping) -> Tensor:
+    def merge(rows: Rows, by: Grouping) -> Rows:
         return by.max(rows)
 
     @classmethod
-    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
+    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
         return by.sum(rows)
 
 
@@ -187,20 +194,20 @@ class Updates(Sum):
     joins_neighbours = False
 
     @classmethod
-    def merge_peers(cls, rows: Tensor, by: Grouping) -> Tensor:
-        squares, updates, invalid = rows.unflatten(1, (3, -1)).unbind(1)
-        most_updates, most_invalid = updates.amax(0), invalid.amax(0)
+    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
+        squares, updates, invalid = np.split(rows, 3, axis=1)
+        most_updates, most_invalid = updates.max(0), invalid.max(0)
         # If only some shards overflowed, the others' squares hold a part of that update, which
         # cannot be taken out again. The whole slot is then given up.
         all_saw_the_same = ((invalid == most_invalid) | (updates == 0)).all(0)
-        kept = most_updates - most_invalid.where(all_saw_the_same, most_updates)
-        mean_square = squares.sum(0) / (updates - invalid).sum(0).clamp(min=1)
-        return torch.cat([mean_square * kept, kept + most_invalid, most_invalid])
+        kept = most_updates - np.where(all_saw_the_same, most_invalid, most_updates)
+        mean_square = squares.sum(0) / (updates - invalid).sum(0).clip(min=1)
+        return np.concatenate([mean_square * kept, kept + most_invalid, most_invalid])
 
 
-def _greatest_row(rows: Tensor) -> Tensor:
+def _greatest_row(rows: Array) -> Rows:
     """Compare rows entry by entry, as tuples are. The rows are on the host."""
-    return rows[int(np.lexsort(rows.numpy().T[::-1])[-1])]
+    return rows[np.lexsort(rows.T[::-1])[-1]]
 
 
 # The names are part of a snapshot's format.

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from rlmetrics._devices import current_stream, move
-from rlmetrics._state.fields import ALL_ROWS, Array, Field, Grouping
+from rlmetrics._state.fields import ALL_ROWS, Array, Field, Grouping, Rows, library_of
 
 Totals = dict[str, Any]
 """A vector read on the host: a float, or a NumPy array, under each field's name."""
 
-_Rule = Callable[[Tensor, Grouping], Tensor]
+_Rule = Callable[[Rows, Grouping], Rows]
 
 
 class Layout:
@@ -87,12 +87,13 @@ class Layout:
                 row[self.spans[field.name]] = field.stored(values[field.name])
         return row
 
-    def merge(self, rows: Tensor, by: Grouping = ALL_ROWS, *, peers: bool = False) -> Tensor:
+    def merge(self, rows: Rows, by: Grouping = ALL_ROWS, *, peers: bool = False) -> Rows:
         """Merge `[rows, ..., size]` along the first axis."""
-        rules, sizes = self._peer_runs if peers else self._runs
-        runs = zip(rules, rows.split_with_sizes(sizes, dim=-1), strict=True)
-        merged = [rule(run, by) for rule, run in runs]
-        return merged[0] if len(merged) == 1 else torch.cat(merged, dim=-1)
+        runs = self._peer_runs if peers else self._runs
+        if len(runs) == 1:
+            return runs[0][0](rows, by)
+        merged = [rule(rows[..., span], by) for rule, span in runs]
+        return library_of(rows).concatenate(merged, -1)
 
     def read(self, row: Array) -> Totals:
         names, places, others = self._plain_scalars
@@ -128,21 +129,18 @@ class Layout:
         return names, places, [field for field in self.fields if field.name not in names]
 
     @cached_property
-    def _runs(self) -> tuple[list[_Rule], list[int]]:
+    def _runs(self) -> list[tuple[_Rule, slice]]:
         return self._join([field.merge for field in self.fields])
 
     @cached_property
-    def _peer_runs(self) -> tuple[list[_Rule], list[int]]:
+    def _peer_runs(self) -> list[tuple[_Rule, slice]]:
         return self._join([field.merge_peers for field in self.fields])
 
-    def _join(self, rules: list[_Rule]) -> tuple[list[_Rule], list[int]]:
-        """Give each run of adjacent fields with one rule its rule and its size."""
-        joined: list[_Rule] = []
-        sizes: list[int] = []
-        for field, rule in zip(self.fields, rules, strict=True):
-            if joined and joined[-1] == rule and field.joins_neighbours:
-                sizes[-1] += field.size
-            else:
-                joined.append(rule)
-                sizes.append(field.size)
-        return joined, sizes
+    def _join(self, rules: list[_Rule]) -> list[tuple[_Rule, slice]]:
+        """Find the runs of adjacent fields with one rule."""
+        runs: list[tuple[_Rule, slice]] = []
+        for field, rule, span in zip(self.fields, rules, self.spans.values(), strict=True):
+            if runs and runs[-1][0] == rule and field.joins_neighbours:
+                span = slice(runs.pop()[1].start, span.stop)
+            runs.append((rule, span))
+        return runs

@@ -28,12 +28,12 @@ def label_order(label: Label) -> tuple[int, Label]:
     return (2, "") if label is None else (int(isinstance(label, str)), label)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Table:
     """Row `i` has the key `(labels[codes[i]], items[i])`. Rows with equal keys merge.
 
     An item tells apart the rows of one label: a group's id, or a bucket of a quantile sketch.
-    The arrays are shared between tables, so they are never changed in place.
+    Tables and their arrays are shared, so they are never changed in place.
     """
 
     layout: Layout
@@ -63,14 +63,20 @@ class Table:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one row for all the data, as a family's main table is."""
+        return len(self.rows) == 1 and self.labels == (WHOLE,) and not self.items[0]
+
     def merged(self, *, peers: bool = False) -> "Table":
         """Merge the rows with equal keys. The result is sorted, and has no unused label."""
+        if len(self.rows) == len(self.labels) == 1:
+            return self
         labels, codes = self._sorted_labels()
         if len(self) <= 1:
             return Table(self.layout, self.rows, labels, codes, self.items)
         if len(labels) == 1 and not self.items.any():
-            row = self.layout.merge(torch.from_numpy(self.rows), peers=peers)
-            return Table.single(self.layout, row.numpy(), labels[0])
+            return Table.single(self.layout, self.layout.merge(self.rows, peers=peers), labels[0])
         items, item_index = _number(self.items)
         keys, index = _number(codes * len(items) + item_index)
         by_key = ByIndex(torch.from_numpy(index), len(keys))

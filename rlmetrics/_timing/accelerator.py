@@ -10,7 +10,7 @@ import torch
 def accelerator() -> Any:
     """Return `torch.cuda` or its like, if the process has started it. Asking never starts one."""
     for name in ("cuda", "xpu", "mtia", torch._C._get_privateuse1_backend_name()):
-        module: Any = getattr(torch, name, None)
+        module: Any = vars(torch).get(name)
         if hasattr(module, "is_initialized") and module.is_initialized():
             return module
     return None

@@ -6,6 +6,7 @@ from typing import Any
 from rlmetrics._state.encoding import decode_many, encode
 from rlmetrics._state.fields import Array
 from rlmetrics._state.snapshot import Snapshot
+from rlmetrics._state.table import TableName
 from rlmetrics._transport import FIRST_ENVELOPE, Envelope, Peers
 
 
@@ -30,7 +31,7 @@ class Exchange:
 
     def pack(self, snapshots: Sequence[Snapshot]) -> bytes:
         tables = {
-            name._replace(family=f"{loop}:{name.family}"): table
+            TableName(f"{loop}:{name.family}", name.part, name.axis): table
             for loop, snapshot in enumerate(snapshots)
             for name, table in snapshot.tables.items()
         }
@@ -45,7 +46,7 @@ class Exchange:
         by_loop: list[dict[Any, Any]] = [{} for _ in range(loops)]
         for name, table in Snapshot.across_peers(each for _, each in decoded).tables.items():
             loop, _, family = name.family.partition(":")
-            by_loop[int(loop)][name._replace(family=family)] = table
+            by_loop[int(loop)][TableName(family, name.part, name.axis)] = table
         return [Snapshot(tables) for tables in by_loop]
 
     def _differing(

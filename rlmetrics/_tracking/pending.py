@@ -28,7 +28,8 @@ class _Pile(NamedTuple):
     rows: int
 
     def merge(self, piled: list[Tensor]) -> Tensor:
-        return piled[0] if len(piled) == 1 else self.layout.merge(torch.stack(piled))
+        merged: Tensor = piled[0] if len(piled) == 1 else self.layout.merge(torch.stack(piled))
+        return merged
 
 
 class Unread(NamedTuple):

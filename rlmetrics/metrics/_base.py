@@ -66,7 +66,7 @@ class MergeableMetric(_transport.HoldsProcessGroup, Metric):
         device = incoming.device if state.device.type == "cpu" else state.device
         incoming = move(incoming, device)
         if state is not self._empty:
-            incoming = self._format.merge([move(state, device), incoming])
+            incoming = self._format.merge(move(state, device), incoming)
         self._set_state(incoming)
 
     def _values(self, totals: Totals) -> Values:
@@ -152,8 +152,7 @@ class MergeableMetric(_transport.HoldsProcessGroup, Metric):
         # Unless told otherwise, torchmetrics offers its own gather, which takes three collectives.
         gather = self._gather if dist_sync_fn is gather_all_tensors else dist_sync_fn
         states = gather(self._state, group=process_group or self.process_group)
-        merged = self._format.merge([state.cpu() for state in states], peers=True)
-        self._set_state(merged.to(self._state.device))
+        self._set_state(self._format.merge_peers(states).to(self._state.device))
 
     def _gather(self, state: Tensor, group: Any) -> list[Tensor]:
         if _transport.world_size(group) == 1:

@@ -54,8 +54,13 @@ class VectorFormat:
             vector[self._faults][_SLOT_OF[argument]] = fault
         return vector
 
-    def merge(self, vectors: Sequence[Tensor], *, peers: bool = False) -> Tensor:
-        return self._layout.merge(torch.stack(list(vectors)), peers=peers)
+    def merge(self, first: Tensor, second: Tensor) -> Tensor:
+        merged: Tensor = self._layout.merge(torch.stack([first, second]))
+        return merged
+
+    def merge_peers(self, vectors: Sequence[Tensor]) -> Tensor:
+        rows = torch.stack([vector.cpu() for vector in vectors]).numpy()
+        return torch.from_numpy(self._layout.merge(rows, peers=True))
 
     def read(self, vector: Tensor) -> Snapshot:
         """Copy to the host, which waits for the device. Raises if a call was refused."""

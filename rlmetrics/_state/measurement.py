@@ -41,7 +41,8 @@ class Part(NamedTuple):
         """Copy to the host, which waits for the device. Rows that hold nothing are left out."""
         rows = self.rows.cpu().numpy()
         if len(rows) == 1 and self.rows.is_cpu and self.has_fixed_keys and not self.name.axis:
-            return Table.single(self.layout, rows[0], *self.labels.names or ())  # never empty
+            (label,) = self.labels.names or (WHOLE,)
+            return Table.single(self.layout, rows[0], label)  # it counts a call, so is not empty
         names, zeros = self.labels.names, np.zeros(len(rows), dtype=np.int64)
         codes = zeros if self.labels.codes is None else self.labels.codes.cpu().numpy()
         if names is None:

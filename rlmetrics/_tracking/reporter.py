@@ -92,4 +92,5 @@ class Reporter:
 
     def summary(self) -> str:
         latest = self.last_with_logprobs
-        return self.totals.summary(latest and latest.diagnosis, self._refused_calls)
+        diagnosis = None if latest is None else latest.diagnosis
+        return self.totals.summary(diagnosis, self._refused_calls)

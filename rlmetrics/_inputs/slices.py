@@ -1,0 +1,142 @@
+"""Strings and integers that sort samples: the slices of `by`, and `group_ids`."""
+
+import math
+from collections.abc import Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlmetrics._devices import move, state_device
+from rlmetrics._inputs.convert import from_column, to_tensor
+from rlmetrics._inputs.samples import Samples
+from rlmetrics._state.encoding import digest
+from rlmetrics._state.layout import Layout
+from rlmetrics._state.measurement import Labels, Part
+from rlmetrics._state.table import Label, TableName
+
+MOST_AXES = 32
+_LONGEST_LABEL = 96
+
+
+class Slices:
+    """The axes of one call. It is false if there are none."""
+
+    def __init__(self, by: Any, samples: Samples) -> None:
+        self._axes: dict[str, Labels] = {}
+        if by is None:
+            return
+        if not isinstance(by, Mapping) or not all(isinstance(axis, str) and axis for axis in by):
+            got = list(by) if isinstance(by, Mapping) else f"a {type(by).__name__}"
+            raise TypeError(f'`by` must be a dict of named axes, as {{"env": names}}, got {got}.')
+        if len(by) > MOST_AXES:
+            raise ValueError(f"`by` has {len(by)} axes, and may have at most {MOST_AXES}.")
+        for axis, value in by.items():
+            if value is not None:
+                self._axes[_shortened(axis)] = read_labels(f"by[{axis!r}]", value, samples)
+
+    def __bool__(self) -> bool:
+        return bool(self._axes)
+
+    def parts(
+        self,
+        name: TableName,
+        layout: Layout,
+        rows: Tensor,
+        items: Tensor | None = None,
+        sample_of_row: Tensor | None = None,
+    ) -> Iterator[Part]:
+        """Give each axis the `[rows, size]`, which are one per sample unless told otherwise."""
+        for axis, (names, codes) in self._axes.items() if len(rows) else ():
+            sliced = TableName(name.family, name.part, axis)
+            if codes is None and items is None:
+                yield Part(sliced, layout, layout.merge(rows)[None], Labels(names))
+                continue
+            if codes is not None and sample_of_row is not None:
+                codes = codes[move(sample_of_row, codes.device)]
+            yield Part(sliced, layout, rows, Labels(names, codes), items)
+
+
+def is_one_label(value: Any) -> bool:
+    return isinstance(value, str | Integral) or getattr(value, "ndim", None) == 0
+
+
+def read_labels(name: str, value: Any, samples: Samples) -> Labels:
+    """Read one label per sample, or one for all. The result shares no memory with `value`."""
+    if isinstance(value, Labels):  # from an adapter that has numbered them already
+        return value
+    if isinstance(value, list | tuple) and value and all(map(torch.is_tensor, value)):
+        value = to_tensor(name, value)
+    if isinstance(value, Tensor):
+        if value.is_floating_point():
+            raise TypeError(f"`{name}` must hold strings or integers, got {value.dtype}.")
+        codes = to_tensor(name, value)
+        codes = codes.expand(samples.count) if codes.ndim == 0 else codes
+        _require_one_each(name, codes.shape, samples)
+        device = state_device(codes.device) if samples.device.type == "cpu" else samples.device
+        return Labels(None, move(codes, device).to(torch.int64, copy=True))
+    if is_one_label(value):
+        return Labels((_label(name, value),))
+
+    items = from_column(value)
+    items = items.tolist() if hasattr(items, "tolist") else items
+    items = items.to_pylist() if hasattr(items, "to_pylist") else items
+    if not isinstance(items, list | tuple):
+        raise TypeError(f"`{name}` must hold strings or integers, got a {type(value).__name__}.")
+    _require_one_each(name, (len(items),), samples)
+    if not set(map(type, items)) <= {str, int, type(None)}:
+        items = [_label(name, item) for item in items]
+    numbers: dict[Label, int] = {}
+    found = [-1 if item is None else numbers.setdefault(item, len(numbers)) for item in items]
+    names = tuple(_label(name, item) for item in numbers)
+    if len(names) == 1 and -1 not in found:
+        return Labels(names)
+    return Labels(names, move(torch.from_numpy(np.array(found, dtype=np.int64)), samples.device))
+
+
+def read_group_ids(value: Any, samples: Samples) -> tuple[Tensor, Tensor | None]:
+    """Return an int64 id per sample, and which samples have one, unless all do.
+
+    A string's id is a 64-bit hash, so that it is the same in every process.
+    """
+    names, codes = read_labels("group_ids", value, samples)
+    if names is None:
+        assert codes is not None
+        return codes, None
+    ids = [
+        name if isinstance(name, int) and abs(name) < 2**63 else digest(ascii(name).encode())
+        for name in (*names, 0)  # the last is for the code -1
+    ]
+    table = move(torch.from_numpy(np.array(ids, dtype=np.int64)), samples.device)
+    if codes is None:
+        return table[:1].expand(samples.count), None
+    return table[codes], codes >= 0
+
+
+def _require_one_each(name: str, shape: tuple[int, ...], samples: Samples) -> None:
+    if tuple(shape) != (samples.count,):
+        raise ValueError(
+            f"`{name}` has shape {list(shape)}, but there are {samples.count} samples. Pass one "
+            "string or integer per sample, or one for all."
+        )
+
+
+def _label(name: str, value: Any) -> Label:
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
+        value = value.item()
+    if isinstance(value, str):
+        return _shortened("".join(value))  # a plain str, also from an enum
+    if isinstance(value, Integral):
+        return int(value) if int(value).bit_length() <= 256 else _shortened(hex(value))
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    raise TypeError(f"`{name}` must hold strings or integers, got {value!r:.60}.")
+
+
+def _shortened(text: str) -> str:
+    """Keep a whole prompt, given as a slice, off the wire. A hash keeps it distinct."""
+    if len(text) <= _LONGEST_LABEL:
+        return text
+    return f"{text[: _LONGEST_LABEL - 17]}_{digest(ascii(text).encode()) % 2**64:016x}"

@@ -101,7 +101,9 @@ def many_ranks(ranks: int = 4096) -> None:
     envelopes[:, : len(message)] = np.frombuffer(message, dtype=np.uint8)
 
     def reduce() -> object:
-        report = Report(loop.reporter.settings, *exchange.reduce(envelopes, loops=1))
+        report = Report(
+            loop.reporter.settings, *exchange.reduce(envelopes, loops=1), loop.reporter.roster
+        )
         return report.values, report.diagnosis
 
     (median,) = medians(reduce, rounds=15)

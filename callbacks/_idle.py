@@ -31,7 +31,7 @@ def idle_tracker(module: Any) -> RLTracker:
     if module not in _trackers:
         settings = Settings(clock=float)  # a clock that stands still, and asks no device
         reporter = Reporter(settings, None)
-        recorder = Recorder(settings, reporter.warn, running=False)
+        recorder = Recorder(reporter, running=False)
         _trackers[module] = tracker_of(_IdleLoop(reporter, recorder))
         reporter.warn(
             "idle",

@@ -15,10 +15,12 @@ from rlmetrics import functional, testing
 from rlmetrics._diagnosis.result import Diagnosis
 from rlmetrics._tracking.tracker import RLTracker
 from rlmetrics.metrics import (
+    CriticStats,
     GradNorm,
     JSDivergence,
     LogitDivergence,
     LogprobMismatch,
+    MaskedStats,
     PolicyStats,
     RewardStats,
     StepTime,
@@ -30,11 +32,13 @@ from rlmetrics.metrics._mismatch import diagnose
 __version__ = "0.1.0"
 
 __all__ = [
+    "CriticStats",
     "Diagnosis",
     "GradNorm",
     "JSDivergence",
     "LogitDivergence",
     "LogprobMismatch",
+    "MaskedStats",
     "PolicyStats",
     "RLTracker",
     "RewardStats",

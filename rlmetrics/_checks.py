@@ -30,6 +30,12 @@ def count(name: str, value: Any, *, least: int = 1, most: float = math.inf) -> i
     return int(value)
 
 
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ValueError(f"`{name}` must be a number, got {value!r}.")
+    return float(value)
+
+
 def seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"`{name}` must be a finite number from 0 up, got {value!r}.")
@@ -69,6 +75,16 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     else:
         remedy = "The keys are listed in docs/metrics.md."
     raise ValueError(f"`{name}` got the unknown name {value!r}. {remedy}")
+
+
+def ratio_bounds(value: Any) -> tuple[float, float]:
+    bounds = items("ratio_bounds", value)
+    are_numbers = len(bounds) == 2 and all(isinstance(bound, Real) for bound in bounds)
+    if not are_numbers or not 0 <= bounds[0] < 1 < bounds[1]:
+        raise ValueError(
+            f"`ratio_bounds` must be a ratio below 1 and one above, as (0.5, 2.0), got {value!r}."
+        )
+    return float(bounds[0]), float(bounds[1])
 
 
 def kl_bands(value: Any) -> tuple[float, float]:

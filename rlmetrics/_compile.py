@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,7 +31,8 @@ def never_traced(function: Callable[P, T]) -> Callable[P, T]:
 class Compiled:
     """Compiles a function of `[tiles, width]` tensors on first use, once for any count of tiles.
 
-    If that fails, it warns once and runs the function eagerly.
+    Each set of `options` is compiled for by itself. If that fails, it warns once and runs the
+    function eagerly.
     """
 
     def __init__(self, function: Function) -> None:
@@ -39,20 +40,20 @@ class Compiled:
         self._compiled: Function | None = None
         self._works = True
 
-    def __call__(self, *tiles: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, *tiles: Tensor, **options: Any) -> tuple[Tensor, ...]:
         # The compiler would specialise on a count of 1, and one tile is too little to gain from it.
         if self._works and len(tiles[0]) > 1 and not tiles[0].is_meta:
             try:
-                return self._run(*tiles)
+                return self._run(*tiles, **options)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the compiler's failures share no base class
                 self._works = False
                 cause = f"{type(error).__name__}: {error}".splitlines()[0]
                 warn(f"`compile=True` failed, so it runs eagerly. {cause}")
-        return self._function(*tiles)
+        return self._function(*tiles, **options)
 
-    def _run(self, *tiles: Tensor) -> tuple[Tensor, ...]:
+    def _run(self, *tiles: Tensor, **options: Any) -> tuple[Tensor, ...]:
         if self._compiled is None:
             self._compiled = torch.compile(self._function, dynamic=False, fullgraph=True)
         # A view or a tensor made outside inference_mode would each be compiled for separately.
@@ -60,4 +61,4 @@ class Compiled:
         for tensor in inputs:
             torch._dynamo.mark_dynamic(tensor, 0)
         with torch.autocast(inputs[0].device.type, enabled=False):
-            return self._compiled(*inputs)
+            return self._compiled(*inputs, **options)

@@ -58,6 +58,8 @@ def _log_everything(rank, size):
     settings = {"flops_per_token": 1, "peak_flops": 1e12, "on_bad_input": "warn"}
     tracker, batch = rlmetrics.RLTracker(prefix="", **settings), rollout()
     tracker.record_rewards("refused")
+    tracker.record_tokens(prompt_lengths=[1], generation_lengths=[1], stage="trained")
+    tracker.record_critic([0.0, 1.0, torch.nan], [0.0, 2.0, 1.0])
     for name in ("trainer_logits", "entropy"):
         batch[name][0, 0] = torch.nan
     layer = torch.nn.Linear(1, 1)

@@ -64,7 +64,12 @@ def result(family, batch, **more):
 def test_forms(family, form):
     # Lists hold float64, which is computed more precisely than the float32 that they came from.
     rel = 1e-5 if "lists" in form else 1e-6
-    assert_same(result(family, FORMS[form]), result(family, BATCH), rel)
+    found, expected = result(family, FORMS[form]), result(family, BATCH)
+    if form == "inner padding":  # holes in a generation mask are turns
+        found, expected = (
+            {k: v for k, v in r.items() if "turn" not in k} for r in (found, expected)
+        )
+    assert_same(found, expected, rel)
 
 
 @pytest.mark.parametrize("family", ["js", "logprobs", "logits", "policy"])
@@ -88,6 +93,7 @@ def test_packed_token_masks_with_an_empty_sample():
         cu_seqlens=[0, 3, 3, 7],
     )
     assert packed.pop("padding_fraction") == 1 / 8
+    assert (packed.pop("mean_turns"), packed.pop("max_turns")) == (2 / 3, 1)
     assert packed == computed(TokenCounts(), prompt_lengths=[2, 0, 1], generation_lengths=[1, 0, 3])
 
 

@@ -1,16 +1,18 @@
 """Divergence over the whole vocabulary."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import torch
 
 from rlmetrics._families.base import Family, main_layout, sums
 from rlmetrics._families.values import Count, Values, extreme, ratio
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.logits import read_logits
+from rlmetrics._inputs.slices import Slices
 from rlmetrics._kernels.tensors import (
     is_finite,
     masked_max,
-    masked_sum,
 )
 from rlmetrics._state.fields import Max
 from rlmetrics._state.layout import Layout, Totals
@@ -27,6 +29,8 @@ class LogitFamily(Family):
         *sums("selected", "tokens", "finite_tokens", "js", "kl", "agreements"),
         *(Max("largest_js"), Max("largest_kl")),
     )
+    slice_fields = ("tokens", "finite_tokens", "js", "kl", "agreements")
+    slice_keys = ("logit_js_mean", "logit_kl_mean", "top1_agreement")
 
     def measure(
         self,
@@ -34,6 +38,7 @@ class LogitFamily(Family):
         sampler_logits: Data,
         mask: Data | None = None,
         *,
+        by: Any = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
     ) -> Measurement:
@@ -44,17 +49,22 @@ class LogitFamily(Family):
 
         valid = selected & is_finite(js)
         finite = valid & is_finite(kl)
-        found = {
+        terms = {
+            "tokens": valid,
+            "finite_tokens": finite,
+            "js": js.where(valid, 0),
+            "kl": kl.where(finite, 0),
+            "agreements": agrees & valid,
+        }
+        found = {name: term.sum(dtype=torch.float64) for name, term in terms.items()} | {
             "selected": selected.sum(),
-            "tokens": valid.sum(),
-            "finite_tokens": finite.sum(),
-            "js": masked_sum(js, valid),
-            "kl": masked_sum(kl, finite),
-            "agreements": (agrees & valid).sum(),
             "largest_js": masked_max(js, valid),
             "largest_kl": masked_max(kl, finite),
         }
-        return Measurement(samples.device, [self._main_part(found, samples.device)], samples.faults)
+        parts = [self._main_part(found, samples.device)]
+        if slices := Slices(by, samples):
+            parts += self._slice_parts(slices, {n: samples.total(x) for n, x in terms.items()})
+        return Measurement(samples.device, parts, samples.faults)
 
     def values(self, totals: Totals) -> Values:
         tokens, finite = totals["tokens"], totals["finite_tokens"]

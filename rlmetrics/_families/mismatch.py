@@ -1,56 +1,59 @@
 """All statistics of the gap between sampler and trainer."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from rlmetrics import _checks
 from rlmetrics._families.base import Family, main_layout, sums
 from rlmetrics._families.js_divergence import WHY_INVALID, js_values
-from rlmetrics._families.values import (
-    Count,
-    Values,
-    extreme,
-    ratio,
-)
-from rlmetrics._inputs.convert import Data, to_tensor
+from rlmetrics._families.values import Count, Values, extreme, mean_and_std, ratio
+from rlmetrics._inputs.convert import Data
+from rlmetrics._inputs.logprobs import LogprobBatch, read_logprobs
 from rlmetrics._inputs.masks import has_padding
-from rlmetrics._inputs.samples import Samples
-from rlmetrics._inputs.tokens import read_tokens
+from rlmetrics._inputs.slices import Slices
+from rlmetrics._inputs.turns import number_turns
 from rlmetrics._kernels.evidence import EVIDENCE, GAP_TABLE, evidence_sums
 from rlmetrics._kernels.histograms import JS_BINS, js_of_worst
-from rlmetrics._kernels.mismatch import SUMS, mismatch_sums
-from rlmetrics._kernels.tensors import (
-    masked_max,
-    masked_sum,
-    working_dtype,
-)
+from rlmetrics._kernels.mismatch import SLICED, SUMS, TURN_SLICES, MismatchSums, mismatch_sums
+from rlmetrics._kernels.tensors import masked_max, working_dtype
 from rlmetrics._kernels.tiles import Tiles
-from rlmetrics._state.fields import Max, Sum
+from rlmetrics._state.fields import LogSum, Max, Moments, Sum
 from rlmetrics._state.layout import Layout, Totals
-from rlmetrics._state.measurement import Measurement
+from rlmetrics._state.measurement import Labels, Measurement, Part
+from rlmetrics._state.table import TableName
+
+TURNS = "\0turns"  # the axis that the generation mask gives, apart from a user's own "turn"
+_ALL_TURNS = Labels(tuple(range(TURN_SLICES)))
 
 
 @dataclass(frozen=True)
 class MismatchFamily(Family):
     tail_ratio: float = 0.01
     compile: bool = False
+    ratio_bounds: Sequence[float] = (0.5, 2.0)
 
     name = "logprobs"
     why_invalid = WHY_INVALID
     layout: ClassVar[Layout] = main_layout(
-        *sums(*SUMS, *EVIDENCE, "lag", "lag_samples"),
+        *sums(*SUMS, *EVIDENCE, "lag", "lag_samples", "samples", "compared_samples"),
         Sum("js_histogram", (JS_BINS,)),
         Sum("gap_table", GAP_TABLE),
         Sum("gaps_by_padding", (2, *GAP_TABLE)),
         *(Max("largest_gap"), Max("worst_sample"), Max("largest_lag")),
+        Moments("gaps"),
+        *(LogSum("sample_ratio"), LogSum("sample_ratio_squared")),
     )
+    slice_fields = (*SLICED, "lag", "lag_samples", "samples")
 
     def __post_init__(self) -> None:
         self._set(tail_ratio=_checks.number("tail_ratio", self.tail_ratio, above=0, below=1))
         _checks.flag("compile", self.compile)
+        self._set(ratio_bounds=_checks.ratio_bounds(self.ratio_bounds))
 
     def measure(
         self,
@@ -62,26 +65,93 @@ class MismatchFamily(Family):
         cu_seqlens: Data | None = None,
         prompt_mask: Data | None = None,
         policy_lag: Data | float | None = None,
+        generation_mask: Any = None,
+        by: Any = None,
     ) -> Measurement:
-        logprobs = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
-        values, selected, samples = read_tokens(logprobs, mask, sample_mask, cu_seqlens)
-        found = {} if policy_lag is None else _lag_sums(policy_lag, samples)
+        batch = read_logprobs(
+            trainer_logprobs,
+            sampler_logprobs,
+            mask,
+            generation_mask=generation_mask,
+            policy_lag=policy_lag,
+            sample_mask=sample_mask,
+            cu_seqlens=cu_seqlens,
+        )
+        samples, slices = batch.samples, Slices(by, batch.samples)
         padded = None if prompt_mask is None else has_padding("prompt_mask", prompt_mask, samples)
-        if selected.numel():
-            tiles = Tiles(selected, fixed_width=self.compile)
-            dtype = working_dtype(*values.values())
-            trainer, sampler = (tiles.cut(side).to(dtype) for side in values.values())
-            segments = None if samples.segments is None else tiles.cut(samples.segments)
-            found |= mismatch_sums(
-                tiles,
-                trainer,
-                sampler,
-                segments=segments,
-                num_samples=samples.count,
-                compile=self.compile,
-            )
-            found |= evidence_sums(tiles, trainer, sampler, segments=segments, padded=padded)
-        return Measurement(samples.device, [self._main_part(found, samples.device)], samples.faults)
+        per_sample = {"samples": samples.keep}
+        if batch.lags is not None:
+            per_sample |= {"lag": batch.lags.mean, "lag_samples": batch.lags.known}
+        found = {name: values.sum() for name, values in per_sample.items()}
+        if batch.lags is not None:
+            found["largest_lag"] = masked_max(batch.lags.largest, batch.lags.known)
+
+        parts = []
+        if batch.mask.numel():
+            turns = None
+            if batch.generation_mask is not None:
+                turns = number_turns(batch.generation_mask, samples)
+            added, evidence = self._reduce(batch, padded, None if turns is None else turns[0])
+            found |= added.whole | evidence
+            per_sample |= added.per_sample
+            parts.append(self._turns_part(found, added, None if turns is None else turns[1], batch))
+        parts.append(self._main_part(found, samples.device))
+        if slices:
+            parts += self._slice_parts(slices, per_sample)
+        return Measurement(samples.device, parts, samples.faults)
+
+    def _reduce(
+        self, batch: LogprobBatch, padded: Tensor | None, turns: Tensor | None
+    ) -> tuple[MismatchSums, dict[str, Tensor]]:
+        tiles, samples = Tiles(batch.mask, fixed_width=self.compile), batch.samples
+        dtype = working_dtype(batch.trainer, batch.sampler)
+        trainer, sampler = (tiles.cut(side).to(dtype) for side in (batch.trainer, batch.sampler))
+        segments = None if samples.segments is None else tiles.cut(samples.segments)
+        low, high = (math.log(bound) if bound else -math.inf for bound in self.ratio_bounds)
+        added = mismatch_sums(
+            tiles,
+            trainer,
+            sampler,
+            segments=segments,
+            turns=None if turns is None else tiles.cut(turns),
+            num_samples=samples.count,
+            gap_bounds=(low, high),
+            compile=self.compile,
+        )
+        return added, evidence_sums(tiles, trainer, sampler, segments=segments, padded=padded)
+
+    def _turns_part(
+        self,
+        found: dict[str, Tensor],
+        added: MismatchSums,
+        turns: Tensor | None,
+        batch: LogprobBatch,
+    ) -> Part:
+        """A sample, and its lag, count in each turn that it has. `turns` counts them per sample."""
+        name, layout = TableName(self.name, axis=TURNS), self.slice_layout
+        device, keep, lags = batch.samples.device, batch.samples.keep, batch.lags
+        if turns is None:
+            return Part(name, layout, layout.pack(found, device)[None], Labels((0,)))
+        has_turn = turns.maximum(keep.long()) > torch.arange(TURN_SLICES, device=device)[:, None]
+        per_turn = added.per_turn | {"samples": has_turn.sum(1)}
+        if lags is not None:
+            per_turn["lag"] = (has_turn * lags.mean).sum(1)
+            per_turn["lag_samples"] = (has_turn & lags.known).sum(1)
+        rows = layout.pack(per_turn, device, (TURN_SLICES,))
+        return Part(name, layout, rows, _ALL_TURNS)
+
+    def dense_tables(self) -> dict[TableName, tuple[Labels, int]]:
+        return {TableName(self.name, axis=TURNS): (_ALL_TURNS, TURN_SLICES)}
+
+    def slice_values(self, totals: Totals) -> Values:
+        tokens = totals["tokens"]
+        return {
+            "compared_tokens": Count(tokens),
+            "js_divergence_error": ratio(totals["js"], tokens),
+            "gen_kl_error": ratio(totals["gen_kl"], tokens),
+            "logprob_abs_diff_mean": ratio(totals["abs_gap"], tokens),
+            "policy_lag_mean": ratio(totals["lag"], totals["lag_samples"]),
+        }
 
     def values(self, totals: Totals) -> Values:
         tokens = totals["tokens"]
@@ -113,6 +183,7 @@ class MismatchFamily(Family):
             "gen_kl_by_prob/likely": ratio(totals["kl_likely"], tokens - unlikely),
             "policy_lag_mean": ratio(totals["lag"], totals["lag_samples"]),
             "policy_lag_max": extreme(totals["largest_lag"]),
+            **_spread_values(totals),
         }
 
     def _tail_and_bulk(self, totals: Totals) -> tuple[float, float]:
@@ -133,12 +204,15 @@ def _pearson(totals: Totals) -> float | None:
     return max(-1.0, min(1.0, covariance / math.sqrt(p_spread) / math.sqrt(q_spread)))
 
 
-def _lag_sums(policy_lag: Any, samples: Samples) -> dict[str, Tensor]:
-    lag = to_tensor("policy_lag", policy_lag)
-    lag = samples.vector("policy_lag", lag.expand(samples.count) if lag.ndim == 0 else lag)
-    samples.require("policy_lag", (lag >= 0) & (lag < math.inf))
+def _spread_values(totals: Totals) -> Values:
+    # A state of the first release has tokens of which none of this is known.
+    tokens = totals["tokens"] if totals["gaps"][0] == totals["tokens"] else 0
+    ess = None
+    if tokens:
+        effective = math.exp(2 * totals["sample_ratio"] - totals["sample_ratio_squared"])
+        ess = min(1.0, effective / totals["compared_samples"])
     return {
-        "lag": masked_sum(lag, samples.keep),
-        "lag_samples": samples.keep.sum(),
-        "largest_lag": masked_max(lag, samples.keep),
+        "logprob_diff_std": mean_and_std(totals["gaps"])[1] if tokens else None,
+        "ratio_outside_fraction": ratio(totals["outside"], tokens),
+        "seq_ess_fraction": ess,
     }

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from rlmetrics._families.values import (
 )
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.policy import read_policy
+from rlmetrics._inputs.slices import Slices
 from rlmetrics._kernels.gaps import gap_terms, keep_valid
 from rlmetrics._kernels.tensors import (
     block_size,
@@ -26,7 +27,6 @@ from rlmetrics._kernels.tensors import (
     masked_max,
     masked_min,
     masked_moments,
-    masked_sum,
 )
 from rlmetrics._state.fields import Max, Min, Moments
 from rlmetrics._state.layout import Layout, Totals
@@ -52,6 +52,11 @@ class PolicyFamily(Family):
         *(Min("smallest_ratio"), Min("smallest_advantage")),
         Moments("advantage"),
     )
+    slice_fields = (
+        *("clip_tokens", "clipped_low", "clipped_high", "ref_tokens", "ref_kl"),
+        *("entropy_tokens", "entropy"),
+    )
+    slice_keys = ("entropy", "clip_fraction", "ref_kl")
 
     def __post_init__(self) -> None:
         self._set(
@@ -68,6 +73,7 @@ class PolicyFamily(Family):
         advantages: Data | None = None,
         entropy: Data | None = None,
         mask: Data | None = None,
+        by: Any = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
     ) -> Measurement:
@@ -82,16 +88,26 @@ class PolicyFamily(Family):
             )
         values, selected, samples = read_policy(given, mask, sample_mask, cu_seqlens)
 
+        slices = Slices(by, samples)
+        parts, per_sample = [], dict[str, Tensor]()
         # In blocks, because the temporaries take about a hundred bytes per token.
-        found = [
-            self._sums({name: value[at] for name, value in values.items()}, selected[at])
-            for at in blocks(selected.shape, block_size(samples.device))
-        ]
-        parts = [self._main_part(block, samples.device) for block in found or [{}]]
+        for at in blocks(selected.shape, block_size(samples.device)):
+            found, terms = self._block({name: x[at] for name, x in values.items()}, selected[at])
+            found |= {name: term.sum(dtype=torch.float64) for name, term in terms.items()}
+            parts.append(self._main_part(found, samples.device))
+            for name in terms.keys() & self.slice_fields if slices else ():
+                per_sample[name] = samples.total(terms[name], at) + per_sample.get(name, 0)
+        parts = parts or [self._main_part({}, samples.device)]
+        if per_sample:
+            parts += self._slice_parts(slices, per_sample)
         return Measurement(samples.device, parts, samples.faults)
 
-    def _sums(self, values: dict[str, Tensor], selected: Tensor) -> dict[str, Tensor]:
+    def _block(
+        self, values: dict[str, Tensor], selected: Tensor
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return the fields that are no sums, and the per-token terms of those that are."""
         found: dict[str, Tensor] = {}
+        terms: dict[str, Tensor] = {}
         valid: dict[str, Tensor] = {}
         if "advantages" in values:
             advantage = values["advantages"].double()
@@ -101,32 +117,27 @@ class PolicyFamily(Family):
             found["smallest_advantage"] = masked_min(advantage, mask)
         if "old_logprobs" in values:
             gap, mask = _gap(values["logprobs"], values["old_logprobs"], selected)
-            terms, valid["old_logprobs"] = gap_terms(gap), mask
-            found["ratio_tokens"] = mask.sum()
-            found["ratio"] = masked_sum(terms.ratio, mask)
-            found["ppo_kl"] = masked_sum(terms.gen_kl, mask)
-            found["largest_ratio"] = masked_max(terms.ratio, mask)
-            found["smallest_ratio"] = masked_min(terms.ratio, mask)
+            of_gap, valid["old_logprobs"] = gap_terms(gap), mask
+            terms |= {"ratio_tokens": mask, "ratio": of_gap.ratio * mask, "ppo_kl": of_gap.gen_kl}
+            found["largest_ratio"] = masked_max(of_gap.ratio, mask)
+            found["smallest_ratio"] = masked_min(of_gap.ratio, mask)
             if "advantages" in values:
-                found |= self._clipping(gap, advantage, mask & valid["advantages"])
+                terms |= self._clipping(gap, advantage, mask & valid["advantages"])
         if "ref_logprobs" in values:
-            gap, mask = _gap(values["ref_logprobs"], values["logprobs"], selected)
-            valid["ref_logprobs"] = mask
-            found["ref_tokens"] = mask.sum()
-            found["ref_kl"] = masked_sum(gap_terms(gap).gen_kl, mask)
+            gap, valid["ref_logprobs"] = _gap(values["ref_logprobs"], values["logprobs"], selected)
+            terms |= {"ref_tokens": valid["ref_logprobs"], "ref_kl": gap_terms(gap).gen_kl}
         if "entropy" in values:
             mask = valid["entropy"] = selected & is_finite(values["entropy"])
-            found["entropy_tokens"] = mask.sum()
-            found["entropy"] = masked_sum(values["entropy"], mask)
-        found["invalid"] = (selected & ~torch.stack(list(valid.values())).all(0)).sum()
-        return found
+            terms |= {"entropy_tokens": mask, "entropy": values["entropy"].where(mask, 0)}
+        terms["invalid"] = selected & ~torch.stack(list(valid.values())).all(0)
+        return found, terms
 
     def _clipping(self, gap: Tensor, advantage: Tensor, mask: Tensor) -> dict[str, Tensor]:
         # A clip binds only where the advantage would push the ratio further out.
         return {
-            "clip_tokens": mask.sum(),
-            "clipped_low": (mask & (gap < math.log1p(-self.clip_low)) & (advantage < 0)).sum(),
-            "clipped_high": (mask & (gap > math.log1p(self.clip_high)) & (advantage > 0)).sum(),
+            "clip_tokens": mask,
+            "clipped_low": mask & (gap < math.log1p(-self.clip_low)) & (advantage < 0),
+            "clipped_high": mask & (gap > math.log1p(self.clip_high)) & (advantage > 0),
         }
 
     def values(self, totals: Totals) -> Values:
@@ -151,5 +162,6 @@ class PolicyFamily(Family):
 
 
 def _gap(first: Tensor, second: Tensor, selected: Tensor) -> tuple[Tensor, Tensor]:
+    """The gap is 0 outside the valid tokens, and so is each KL term."""
     first, second, valid = keep_valid(first, second, selected)
     return first - second, valid.bool()

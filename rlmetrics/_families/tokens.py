@@ -1,22 +1,32 @@
 """Token counts."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from fractions import Fraction
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
-from rlmetrics._families.base import Family, main_layout, sums
+import torch
+
+from rlmetrics import _checks
+from rlmetrics._families.base import SKETCH, Family, main_layout, sums
 from rlmetrics._families.values import Concern, Count, Values, extreme_count, ratio
 from rlmetrics._inputs.convert import Data
-from rlmetrics._inputs.lengths import read_lengths
+from rlmetrics._inputs.lengths import LengthBatch, read_lengths
+from rlmetrics._inputs.slices import Slices
+from rlmetrics._inputs.turns import count_turns
 from rlmetrics._kernels.tensors import (
     masked_max,
     masked_min,
 )
 from rlmetrics._state.fields import Max, Min
 from rlmetrics._state.layout import Layout, Totals
-from rlmetrics._state.measurement import Measurement
+from rlmetrics._state.measurement import Measurement, Part
+from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import TableName
+
+Stage = Literal["generated", "trained"]
 
 _PARTS = ("prompt", "generation", "env")
 _OVERLAPS = {
@@ -31,43 +41,52 @@ class TokenFamily(Family):
     name = "tokens"
     layout: ClassVar[Layout] = main_layout(
         *sums("samples", *_PARTS, "truncated", "flagged_samples", "slots", "filled_slots"),
-        *sums(*_OVERLAPS),
-        *(Max("longest_prompt"), Max("longest_generation")),
+        *sums("turns", "samples_with_turns", *_OVERLAPS),
+        *(Max("longest_prompt"), Max("longest_generation"), Max("most_turns")),
         *(Min("shortest_prompt"), Min("shortest_generation")),
+    )
+    sketch: ClassVar[Sketch] = Sketch(whole=True)  # of the generations' lengths
+    slice_fields = (
+        *("samples", *_PARTS, "truncated", "flagged_samples", "turns", "samples_with_turns"),
+    )
+    slice_keys = (
+        *("num_samples", "total_num_tokens", "num_gen_tokens", "mean_prompt_length"),
+        *("mean_gen_tokens_per_sample", "truncation_rate", "mean_turns"),
     )
 
     def measure(
-        self,
-        *,
-        prompt_mask: Data | None = None,
-        prompt_lengths: Data | None = None,
-        generation_mask: Data | None = None,
-        generation_lengths: Data | None = None,
-        env_mask: Data | None = None,
-        env_lengths: Data | None = None,
-        truncated: Data | None = None,
-        sample_mask: Data | None = None,
-        cu_seqlens: Data | None = None,
+        self, *, truncated: Data | None = None, by: Any = None, **lengths: Any
     ) -> Measurement:
-        parts = {
-            "prompt": (prompt_mask, prompt_lengths),
-            "generation": (generation_mask, generation_lengths),
-        }
-        if env_mask is not None or env_lengths is not None:
-            parts["env"] = (env_mask, env_lengths)
-        batch = read_lengths(parts, sample_mask, cu_seqlens)
+        batch = _read(**lengths)
         samples, keep = batch.samples, batch.samples.keep
+        slices = Slices(by, samples)
+        per_sample = {"samples": keep, **batch.lengths}
 
         found = {**batch.totals, **batch.overlaps, "samples": batch.num_samples}
         for part in ("prompt", "generation"):
             found[f"longest_{part}"] = masked_max(batch.lengths[part], keep)
             found[f"shortest_{part}"] = masked_min(batch.lengths[part], keep)
         if truncated is not None:
-            found["truncated"] = (samples.flags("truncated", truncated) & keep).sum()
-            found["flagged_samples"] = found["samples"]
+            per_sample |= {"truncated": samples.flags("truncated", truncated) & keep}
+            per_sample["flagged_samples"] = keep
+            found |= {
+                "truncated": per_sample["truncated"].sum(),
+                "flagged_samples": found["samples"],
+            }
+        if batch.generation_mask is not None:
+            turns = count_turns(batch.generation_mask, samples)
+            per_sample |= {"turns": turns, "samples_with_turns": keep}
+            found |= {"turns": turns.sum(), "samples_with_turns": found["samples"]}
+            found["most_turns"] = masked_max(turns, keep)
         if batch.slots is not None and batch.filled_slots is not None:
             found["slots"], found["filled_slots"] = batch.slots, batch.filled_slots
-        return Measurement(samples.device, [self._main_part(found, samples.device)], samples.faults)
+        buckets = self.sketch.counts(batch.lengths["generation"], keep)
+        parts = [
+            self._main_part(found, samples.device),
+            Part(TableName(self.name, SKETCH), COUNT, buckets),
+            *(self._slice_parts(slices, per_sample) if slices else ()),
+        ]
+        return Measurement(samples.device, parts, samples.faults)
 
     def values(self, totals: Totals) -> Values:
         samples, prompt, generation, env = (int(totals[name]) for name in ("samples", *_PARTS))
@@ -83,9 +102,13 @@ class TokenFamily(Family):
             "mean_gen_tokens_per_sample": ratio(generation, samples),
             "min_gen_tokens_per_sample": extreme_count(totals["shortest_generation"]),
             "max_gen_tokens_per_sample": extreme_count(totals["longest_generation"]),
+            "p50_gen_tokens_per_sample": self._length_quantile(totals, 50),
+            "p95_gen_tokens_per_sample": self._length_quantile(totals, 95),
             "mean_total_tokens_per_sample": ratio(generation + env, samples),
             "truncation_rate": ratio(totals["truncated"], totals["flagged_samples"]),
             "padding_fraction": ratio(totals["slots"] - totals["filled_slots"], totals["slots"]),
+            "mean_turns": ratio(totals["turns"], totals["samples_with_turns"]),
+            "max_turns": extreme_count(totals["most_turns"]),
         }
 
     def concerns(self, totals: Totals, values: Values) -> Iterator[Concern]:
@@ -98,6 +121,69 @@ class TokenFamily(Family):
                     f"counted twice. {remedy}",
                 )
 
+    def _length_quantile(self, totals: Totals, percent: int) -> float | None:
+        estimate = self.sketch.quantile(totals[SKETCH], Fraction(percent, 100), totals["samples"])
+        low, high = totals["shortest_generation"], totals["longest_generation"]
+        return None if estimate is None else float(min(max(estimate, low), high))
+
+
+@dataclass(frozen=True)
+class TrainedFamily(Family):
+    """What one pass trained on. It takes the arguments of `TokenFamily`, and counts apart."""
+
+    name = "trained"
+    layout: ClassVar[Layout] = main_layout(*sums("samples", "tokens"))
+    slice_fields = ("samples", "tokens")
+    slice_keys = ("num_trained_samples", "num_trained_tokens")
+
+    def measure(
+        self, *, truncated: Data | None = None, by: Any = None, **lengths: Any
+    ) -> Measurement:
+        batch = _read(**lengths)
+        samples, slices = batch.samples, Slices(by, batch.samples)
+        tokens = functools.reduce(torch.add, batch.lengths.values())
+        found = {"samples": batch.num_samples, "tokens": tokens.sum()}
+        parts = [self._main_part(found, samples.device)]
+        if slices:
+            parts += self._slice_parts(slices, {"samples": samples.keep, "tokens": tokens})
+        return Measurement(samples.device, parts, samples.faults)
+
+    def values(self, totals: Totals) -> Values:
+        return {
+            "num_trained_samples": Count(totals["samples"]),
+            "num_trained_tokens": Count(totals["tokens"]),
+        }
+
+
+def trained_fraction(values: Values) -> Values:
+    trained, total = values.get("num_trained_tokens"), values.get("total_num_tokens")
+    return {"trained_fraction": None if trained is None else ratio(trained, total or 0)}
+
+
+def family_of_stage(stage: Any) -> str:
+    is_trained = _checks.choice("stage", stage, get_args(Stage)) == "trained"
+    return TrainedFamily.name if is_trained else TokenFamily.name
+
+
+def _read(
+    *,
+    prompt_mask: Data | None = None,
+    prompt_lengths: Data | None = None,
+    generation_mask: Data | None = None,
+    generation_lengths: Data | None = None,
+    env_mask: Data | None = None,
+    env_lengths: Data | None = None,
+    sample_mask: Data | None = None,
+    cu_seqlens: Data | None = None,
+) -> LengthBatch:
+    parts = {
+        "prompt": (prompt_mask, prompt_lengths),
+        "generation": (generation_mask, generation_lengths),
+    }
+    if env_mask is not None or env_lengths is not None:
+        parts["env"] = (env_mask, env_lengths)
+    return read_lengths(parts, sample_mask, cu_seqlens)
+
 
 class TokenTotals(NamedTuple):
     tokens: int
@@ -109,3 +195,8 @@ def count_tokens(snapshot: Snapshot) -> TokenTotals:
         return TokenTotals(0, 0)
     totals = snapshot.tables[TableName(TokenFamily.name)].totals()
     return TokenTotals(int(sum(totals[part] for part in _PARTS)), int(totals["samples"]))
+
+
+def count_trained_tokens(snapshot: Snapshot) -> int | None:
+    table = snapshot.tables.get(TableName(TrainedFamily.name))
+    return None if table is None else int(table.totals()["tokens"])

@@ -17,11 +17,24 @@ class Count(int):
     """A count that becomes an average per step when one row covers several steps."""
 
 
+class Amount(float):
+    """A sum that does the same."""
+
+
 class Concern(NamedTuple):
     """A warning, to be shown once per topic."""
 
     topic: str
     message: str
+
+
+def per_step(values: Values, steps: int) -> Values:
+    """Average the counts and amounts, and leave only plain numbers."""
+    averaged = dict(values)
+    for key, value in values.items():
+        if isinstance(value, Count | Amount):
+            averaged[key] = int(value) if steps == 1 and isinstance(value, Count) else value / steps
+    return averaged
 
 
 def ratio(total: float, weight: float) -> float | None:

@@ -1,6 +1,6 @@
 """Rectangular tensors from whatever container the data came in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +10,8 @@ from torch import Tensor
 
 Data: TypeAlias = Tensor | npt.NDArray[Any] | Sequence[Any]
 """A tensor, a NumPy array, or lists of numbers, which may be ragged and hold `None`."""
+By: TypeAlias = Mapping[str, Data | str | int | None]
+"""Axes to slice by: for each, one string or integer per sample, or one for the whole call."""
 
 # torch can store these, but can neither compare nor add them.
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)

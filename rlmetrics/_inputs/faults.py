@@ -18,10 +18,16 @@ EXPLANATIONS = {
     **dict.fromkeys(("mask", "sample_mask", "prompt_mask", "generation_mask", "env_mask"), _MASK),
     "truncated": _MASK,
     **dict.fromkeys(("prompt_lengths", "generation_lengths", "env_lengths", "num_tokens"), _COUNT),
-    **dict.fromkeys(("policy_lag", "seconds"), _AMOUNT),
+    "policy_lag": (
+        "held a negative or infinite value, or a row of the wrong length. Pass a number from 0 up, "
+        "or None where it is not known."
+    ),
+    "seconds": _AMOUNT,
     "cu_seqlens": "must start at 0, never fall, and end within the packed row.",
     **dict.fromkeys(("trainer_logprobs", "sampler_logprobs", "logprobs", "old_logprobs"), _ROW),
-    **dict.fromkeys(("ref_logprobs", "entropy", "advantages"), _ROW),
+    **dict.fromkeys(("ref_logprobs", "entropy", "advantages", "values", "returns"), _ROW),
+    "passed": "held values other than 0 and 1. Pass a bool per sample.",
+    "weight": _AMOUNT,
 }
 
 

@@ -37,6 +37,7 @@ class LengthBatch(NamedTuple):
             sequence both select. A pair that cannot be of one sequence has 0, or no key.
         slots: The masks' slots, or `None` if all parts came as lengths.
         filled_slots: Those of the slots that hold a token.
+        generation_mask: The checked mask, if that part came as one.
     """
 
     lengths: dict[str, Tensor]
@@ -46,6 +47,7 @@ class LengthBatch(NamedTuple):
     overlaps: dict[str, Tensor]
     slots: Tensor | None
     filled_slots: Tensor | None
+    generation_mask: Mask | None
 
 
 def read_lengths(
@@ -95,7 +97,8 @@ def read_lengths(
         overlaps, width = _compare(masks)
         slots = num_samples * width
         filled = functools.reduce(torch.add, (totals[part] for part in masks))
-    return LengthBatch(counts, totals, num_samples, samples, overlaps, slots, filled)
+    generated = masks.get("generation")
+    return LengthBatch(counts, totals, num_samples, samples, overlaps, slots, filled, generated)
 
 
 def _read_mask(part: str, value: Any, *, packed: bool) -> Rows:

@@ -29,7 +29,7 @@ def to_rows(name: str, value: Any, *, may_miss_rows: bool = False) -> Rows:
     elif isinstance(value, np.ndarray) and value.dtype == object:
         value = value.tolist()
     items = from_column(value)
-    if not isinstance(items, list | tuple) or (items and not any(map(_is_row, items))):
+    if not isinstance(items, list | tuple) or (items and not any(map(is_row, items))):
         return to_tensor(name, items)
     return replace(from_list(name, items, may_miss_rows), from_table=items is not value)
 
@@ -54,7 +54,7 @@ def from_list(name: str, items: Sequence[Any], may_miss_rows: bool) -> Ragged:
     return Ragged(values, torch.from_numpy(lengths), int(lengths.max(initial=0)), missing)
 
 
-def _is_row(value: Any) -> bool:
+def is_row(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 

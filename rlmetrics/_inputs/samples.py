@@ -1,5 +1,6 @@
 """The samples of one call: how many there are, which count, and which tokens belong to each."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch import Tensor
 from rlmetrics._devices import move
 from rlmetrics._inputs.convert import to_tensor
 from rlmetrics._inputs.ragged import Ragged, describe_shape, row_of_each_slot
+from rlmetrics._kernels.tensors import masked_moments
+
+_EVERYWHERE = slice(None), slice(None)
 
 
 def is_count(values: Tensor) -> Tensor:
@@ -158,6 +162,34 @@ class Samples:
             return mask.sum(1)
         counts = torch.zeros(self.count, dtype=torch.int64, device=self.device)
         return counts.scatter_add(0, self.segments[0], mask[0].long())
+
+    def total(self, values: Tensor, at: tuple[slice, slice] = _EVERYWHERE) -> Tensor:
+        """Add up each sample's values in float64. `at` says which block of the tokens they are."""
+        totals = torch.zeros(self.count, dtype=torch.float64, device=self.device)
+        if self.segments is None:
+            totals[at[0]] = values.sum(1, dtype=torch.float64)
+        elif self.count:
+            totals.scatter_add_(0, self.segments[at][0], values[0].double())
+        return totals
+
+    def largest(self, values: Tensor, mask: Tensor) -> Tensor:
+        """Each sample's largest selected float64 value, or -inf."""
+        values = values.where(mask, -math.inf)
+        if self.segments is None and values.shape[1]:
+            return values.amax(1)
+        lowest = values.new_full((self.count,), -math.inf)
+        if self.segments is None or not self.count:
+            return lowest
+        return lowest.scatter_reduce_(0, self.segments[0], values[0], "amax")
+
+    def moments(self, values: Tensor, mask: Tensor) -> Tensor:
+        """Each sample's count, mean and summed squared deviation, of selected float64 values."""
+        if self.segments is None:
+            return masked_moments(values, mask)
+        count = self.total(mask)
+        mean = self.total(values.where(mask, 0)) / count.clamp(min=1)
+        deviation = self.total((values - self.per_token(mean)).square_().where(mask, 0))
+        return torch.stack([count, mean, deviation], dim=-1)
 
     def select(self, mask: Tensor) -> Tensor:
         """Remove from a token mask the filler rows, and the slots after the last packed sample."""

@@ -41,8 +41,11 @@ def group_fields(groups: Groups, ks: Sequence[int], largest: int) -> dict[str, T
     fields = {
         "groups": size > 0,
         "flat_groups": flat,
+        "passing_groups": (groups.passes == size) & (size > 0),
+        "failing_groups": (groups.passes == 0) & (size > 0),
         "group_std": (deviation / size).sqrt_().masked_fill_(flat, 0).nan_to_num_(0),
     }
+    fields["judged_groups"] = fields["groups"]
     if possible := [k for k in ks if k <= largest]:
         large = torch.stack([size >= k for k in possible], dim=1)
         chances = _pass_chances(size, size - groups.passes, possible).where(large, 0)

@@ -1,7 +1,8 @@
-"""The sums behind `LogprobMismatch`'s keys, in one pass over every selected token."""
+"""The sums behind the mismatch's keys, in one pass over every selected token."""
 
 import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,26 +10,53 @@ from torch import Tensor
 from rlmetrics._compile import Compiled
 from rlmetrics._kernels.gaps import gap_terms, keep_valid
 from rlmetrics._kernels.histograms import count_js_bins, js_bin, js_histogram
-from rlmetrics._kernels.tensors import below, block_size
+from rlmetrics._kernels.tensors import below, block_size, outside
 from rlmetrics._kernels.tiles import Tiles, take
 
-_CENTRED = ("pp", "qq", "pq")
-_TERMS = (
-    *("selected", "sampler_logprob", "abs_gap", "js", "weighted_js", "policy_kl", "chi_square"),
+# These terms are also needed per sample or per turn. The others only over all tokens.
+SLICED = ("tokens", "js", "gen_kl", "abs_gap")
+_LOCAL = (*SLICED, "mult_error")
+_CENTRED = ("pp", "qq", "pq", "dd")
+_GLOBAL = (
+    *("selected", "sampler_logprob", "weighted_js", "policy_kl", "chi_square", "outside"),
     *("ratio", "ratio_squared", "rare", "unlikely", "kl_rare", "kl_mid", "kl_likely"),
-    "abs_prob_gap",
-    *_CENTRED,
+    *("abs_prob_gap", *_CENTRED),
 )
-SUMS = (*_TERMS, "gap", "tokens", "p", "q", "mult_error")
+SUMS = (*_LOCAL, *_GLOBAL[:-1], "gap", "p", "q")
+TURN_SLICES = 4  # the last holds all later turns too
 _SMALL_BLOCK = 1 << 13
 
 
-def _block(trainer: Tensor, sampler: Tensor, selected: Tensor) -> tuple[Tensor, ...]:
-    """The maths on `[tiles, width]` tokens, eager or compiled.
+class MismatchSums(NamedTuple):
+    whole: dict[str, Tensor]
+    per_sample: dict[str, Tensor]
+    per_turn: dict[str, Tensor]
 
-    Sums are per group: a tile when compiled, since a compiled float32 sum adds its terms one
-    after another and drifts on long rows, and else the whole block.
+
+class _Block(NamedTuple):
+    """What a block of `[tiles, width]` tokens gives.
+
+    A group is a tile when compiled, since a compiled float32 sum adds its terms one after another
+    and drifts on long rows. Otherwise it is the whole block.
     """
+
+    sums: Tensor  # [_GLOBAL, groups]
+    centres: Tensor  # [count and the means of p, q and d; groups]
+    largest_gap: Tensor  # [groups]
+    js_bins: Tensor
+    local: Tensor  # [_LOCAL, tiles], or with a last axis of the width if asked for per token
+    gaps: Tensor  # float64 [tiles], or per token. Their sum cancels, and so needs the digits.
+
+
+def _block(
+    trainer: Tensor,
+    sampler: Tensor,
+    selected: Tensor,
+    *,
+    gap_bounds: tuple[float, float],
+    per_token: bool,
+) -> tuple[Tensor, ...]:
+    """The one definition of the maths, eager or compiled."""
     compiled, tiled = torch.compiler.is_compiling(), selected.shape
     if not compiled:
         trainer, sampler, selected = (x.reshape(1, -1) for x in (trainer, sampler, selected))
@@ -39,41 +67,50 @@ def _block(trainer: Tensor, sampler: Tensor, selected: Tensor) -> tuple[Tensor, 
     def add(**values: Tensor) -> None:
         terms.update(values if at_once else {name: x.sum(-1) for name, x in values.items()})
 
+    def add_local(**values: Tensor) -> None:
+        for name, x in values.items():
+            terms[name] = x.view(tiled) if at_once or per_token else x.view(tiled).sum(-1)
+
     trainer, sampler, valid = keep_valid(trainer, sampler, selected)
     gap = trainer - sampler
     size = gap.abs()
-    add(selected=selected, sampler_logprob=sampler, abs_gap=size)
-    largest, gap_sum = size.amax(-1), gap.sum(-1, dtype=torch.float64)  # this sum cancels
+    add(selected=selected, sampler_logprob=sampler, outside=outside(gap, *gap_bounds))
+    add_local(tokens=valid, abs_gap=size)
+    largest, gap_sums = size.amax(-1), gap.view(tiled).sum(-1, dtype=torch.float64)
 
     r, inverse, r_minus_one, gen_kl, policy_kl, js, weighted_js = gap_terms(gap)
-    add(js=js, weighted_js=weighted_js, policy_kl=policy_kl)
-    add(chi_square=r_minus_one * r_minus_one)
+    add(weighted_js=weighted_js, policy_kl=policy_kl, chi_square=r_minus_one * r_minus_one)
+    add_local(js=js, gen_kl=gen_kl, mult_error=torch.maximum(r, inverse).mul_(valid))
     bins = js_bin(js)
-    mult_error = torch.maximum(r, inverse).mul_(valid)
     r.mul_(valid)
     add(ratio=r, ratio_squared=r * r)
 
     rare, unlikely = below(sampler, math.log(0.01)), below(sampler, math.log(0.5))
     kl_rare, kl_unlikely = gen_kl * rare, gen_kl * unlikely
     add(rare=rare, unlikely=unlikely, kl_rare=kl_rare)
-    add(kl_mid=kl_unlikely - kl_rare, kl_likely=gen_kl.sub_(kl_unlikely))
+    add(kl_mid=kl_unlikely - kl_rare, kl_likely=gen_kl - kl_unlikely)
 
     p, q = trainer.exp_().mul_(valid), sampler.exp().mul_(valid)
     # |p - q|, without subtracting two nearly equal numbers.
     add(abs_prob_gap=r_minus_one.abs_().div_(r.clamp(min=1)).mul_(torch.maximum(p, q)))
-    # The probabilities are centred, so that their spread survives when all are near 1.
-    count = valid.sum(-1, keepdim=True)
-    divisor = count.clamp(min=1)
-    p_mean, q_mean = p.sum(-1, keepdim=True) / divisor, q.sum(-1, keepdim=True) / divisor
-    p.addcmul_(valid, p_mean, value=-1)
-    q.addcmul_(valid, q_mean, value=-1)
-    add(pp=p * p, qq=q * q, pq=p * q)
+    # These are centred, so that a spread survives beside a mean, as when all are near 1.
+    count = valid.sum(-1)
+    gap_sum = (gap_sums if compiled else gap_sums.sum(0, keepdim=True)).to(gap.dtype)
+    means = torch.stack([p.sum(-1), q.sum(-1), gap_sum]) / count.clamp(min=1)
+    p.addcmul_(valid, means[0, :, None], value=-1)
+    q.addcmul_(valid, means[1, :, None], value=-1)
+    d = torch.addcmul(gap, valid, means[2, :, None], value=-1)
+    add(pp=p * p, qq=q * q, pq=p * q, dd=d.mul_(d))
 
-    stacked = torch.stack([terms[name] for name in _TERMS])
-    sums = stacked.sum(-1) if at_once else stacked
-    means = torch.stack([count, p_mean, q_mean])[..., 0]
-    per_tile = torch.stack([mult_error.view(tiled).sum(1), valid.view(tiled).sum(1)])
-    return sums, gap_sum, means, largest, bins, per_tile, mult_error, valid
+    sums, local = (torch.stack([terms[name] for name in names]) for names in (_GLOBAL, _LOCAL))
+    return (
+        sums.sum(-1) if at_once else sums,
+        torch.cat([count[None], means]),
+        largest,
+        bins,
+        local.sum(-1) if at_once and not per_token else local,
+        gap.view(tiled) if per_token else gap_sums,
+    )
 
 
 _compiled_block = Compiled(_block)
@@ -85,49 +122,88 @@ def mismatch_sums(
     sampler: Tensor,
     *,
     segments: Tensor | None,
+    turns: Tensor | None,
     num_samples: int,
+    gap_bounds: tuple[float, float],
     compile: bool,
-) -> dict[str, Tensor]:
-    """Reduce tiled log-probs, in the working dtype, to `SUMS`, the histogram and the extremes.
+) -> MismatchSums:
+    """Reduce tiled log-probs, in the working dtype.
 
-    `segments` holds each token's sample if the row is packed. Otherwise each row is a sample.
+    Args:
+        segments: Each token's sample, if the row is packed. Otherwise each row is a sample.
+        turns: Each token's turn, if sums per turn are wanted.
     """
     device = trainer.device
     run = _compiled_block if compile else _block
-    # Summed errors and valid tokens, per tile or per packed sample.
-    size = len(trainer) if segments is None else num_samples
-    errors = torch.zeros(2, size, dtype=torch.float64, device=device)
-    results, bin_counts = [], []
+    per_token = segments is not None or turns is not None
+    # The local terms and the gap, per tile or per packed sample.
+    places = len(trainer) if segments is None else num_samples
+    local = torch.zeros(len(_LOCAL) + 1, places, dtype=torch.float64, device=device)
+    reduced, bin_counts, by_turn = [], [], []
 
     for chosen in tiles.blocks(block_size(device)):
         selected = take(tiles.mask, chosen).to(trainer.dtype)  # compiled code reads bytes slowly
-        block = run(take(trainer, chosen), take(sampler, chosen), selected)
-        *reduced, bins, per_tile, error, valid = block
-        results.append(reduced)
-        bin_counts.append(count_js_bins(bins))
+        inputs = take(trainer, chosen), take(sampler, chosen), selected
+        block = _Block(*run(*inputs, gap_bounds=gap_bounds, per_token=per_token))
+        reduced.append((block.sums, block.centres, block.largest_gap))
+        bin_counts.append(count_js_bins(block.js_bins))
+        if turns is not None:
+            by_turn.append(_sum_by_turn(block.local[: len(SLICED)], take(turns, chosen)))
+        terms, gaps = block.local, block.gaps
+        if per_token and segments is None:
+            terms, gaps = terms.sum(-1), gaps.sum(-1, dtype=torch.float64)
+        both = torch.cat([terms.double(), gaps.double()[None]])
         if segments is None:
-            errors[:, chosen] = per_tile.double()
+            local[:, chosen] = both
         else:
-            per_token = torch.stack([error, valid]).view(2, -1).double()
-            errors.scatter_add_(1, take(segments, chosen).view(1, -1).expand(2, -1), per_token)
+            index = take(segments, chosen).view(1, -1).expand(len(both), -1)
+            local.scatter_add_(1, index, both.flatten(1))
 
-    terms, gaps, means, largest = (torch.cat(part, dim=-1) for part in zip(*results, strict=True))
-    sums = terms.sum(1, dtype=torch.float64)
-    counts, centres = means.double().split_with_sizes([1, 2])
-    weighted = counts * centres
-    p, q = weighted.sum(1).unbind()
-    products = torch.cat([weighted * centres, weighted[:1] * centres[1:]])
-    sums[-len(_CENTRED) :].add_(products.sum(1))  # undoes the centring
     if segments is None:
-        errors = errors.view(2, num_samples, -1).sum(2)
-    mult_error, tokens = errors.sum(1).unbind()
-    return dict(zip(_TERMS, sums.unbind(), strict=True)) | {
-        "gap": gaps.sum(),
-        "tokens": tokens,
-        "p": p,
-        "q": q,
-        "mult_error": mult_error,
-        "worst_sample": (errors[0] / errors[1].clamp(min=1)).amax(),
-        "largest_gap": largest.amax(),
-        "js_histogram": js_histogram(functools.reduce(torch.add, bin_counts), tokens),
+        local = local.view(len(local), num_samples, -1).sum(2)
+    per_sample = dict(zip((*_LOCAL, "gap"), local.unbind(), strict=True))
+    whole = dict(zip(per_sample, local.sum(1).unbind(), strict=True))
+    sums, centres, largest = (torch.cat(part, dim=-1) for part in zip(*reduced, strict=True))
+    whole |= _uncentred(sums.sum(1, dtype=torch.float64), centres.double(), whole)
+    whole |= _over_samples(per_sample)
+    whole["largest_gap"] = largest.amax()
+    whole["js_histogram"] = js_histogram(functools.reduce(torch.add, bin_counts), whole["tokens"])
+    per_turn = {}
+    if by_turn:
+        per_turn = dict(zip(SLICED, functools.reduce(torch.add, by_turn).unbind(), strict=True))
+    return MismatchSums(whole, {name: per_sample[name] for name in SLICED}, per_turn)
+
+
+def _sum_by_turn(terms: Tensor, turns: Tensor) -> Tensor:
+    """Add up `[terms, tiles, width]` to `[terms, TURN_SLICES]`. A scatter would queue on a GPU."""
+    turns = turns.clamp(max=TURN_SLICES - 1).to(terms.dtype)
+    is_in = (torch.eq(turns, turn, out=torch.empty_like(turns)) for turn in range(TURN_SLICES))
+    per_tile = torch.stack([(terms * mask).sum(-1) for mask in is_in], dim=1)
+    return per_tile.sum(-1, dtype=torch.float64)
+
+
+def _uncentred(sums: Tensor, centres: Tensor, whole: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Name the global sums, and put each group's means back into those that were centred."""
+    counts, probabilities, gap_means = centres.split_with_sizes([1, 2, 1])
+    weighted = counts * probabilities
+    mean_gap = whole["gap"] / whole["tokens"].clamp(min=1)
+    between = counts * (gap_means - mean_gap).square_()
+    products = torch.cat([weighted * probabilities, weighted[:1] * probabilities[1:], between])
+    sums[-len(_CENTRED) :].add_(products.sum(1))
+    found = dict(zip(_GLOBAL, sums.unbind(), strict=True))
+    found["p"], found["q"] = weighted.sum(1).unbind()
+    found["gaps"] = torch.stack([whole["tokens"], mean_gap, found.pop("dd")])
+    return found
+
+
+def _over_samples(per_sample: dict[str, Tensor]) -> dict[str, Tensor]:
+    tokens = per_sample["tokens"]
+    is_compared = tokens > 0
+    log_ratios = per_sample["gap"].where(is_compared, -math.inf)
+    ratio, squared = torch.stack([log_ratios, 2 * log_ratios]).logsumexp(1).unbind()
+    return {
+        "worst_sample": (per_sample["mult_error"] / tokens.clamp(min=1)).amax(),
+        "compared_samples": is_compared.sum(),
+        "sample_ratio": ratio,
+        "sample_ratio_squared": squared,
     }

@@ -28,6 +28,13 @@ def below(x: Tensor, limit: float) -> Tensor:
     return torch.lt(x.detach(), limit, out=torch.empty_like(x))
 
 
+def outside(x: Tensor, low: float, high: float) -> Tensor:
+    """Whether `x` is below `low` or above `high`, in the same form."""
+    if torch.compiler.is_compiling():
+        return ((x < low) | (x > high)).to(x.dtype)
+    return x.clamp(low, high).ne_(x)
+
+
 def select(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     """`where` for a condition of 0 or 1 and finite values. Eagerly, lerp is the faster spelling."""
     if torch.compiler.is_compiling():

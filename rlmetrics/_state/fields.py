@@ -127,6 +127,19 @@ class Moments(Field):
         return triples.reshape(*count.shape[:-1], -1)
 
 
+class LogSum(Field):
+    """The logarithm of a sum of exponentials, which never overflows."""
+
+    empty = -math.inf
+
+    @staticmethod
+    def merge(rows: Rows, by: Grouping) -> Rows:
+        library = library_of(rows)
+        top = by.max(rows)
+        shift = top.clip(min=-1e300)  # of empty rows, so that none subtracts -inf from -inf
+        return top + library.log(by.sum(library.exp(rows - by.per_row(shift))).clip(min=1))
+
+
 class Worst(Field):
     """Keeps the row with the largest first entry. Later entries break ties."""
 
@@ -213,5 +226,5 @@ def _greatest_row(rows: Array) -> Rows:
 # The names are part of a snapshot's format.
 RULES: dict[str, type[Field]] = {
     rule.__name__: rule
-    for rule in (Sum, Max, Min, Moments, Worst, Slowest, Straggler, Headcount, Ranks, Updates)
+    for rule in (Sum, Max, Min, Moments, LogSum, Worst, Slowest, Straggler, Headcount, Updates)
 }

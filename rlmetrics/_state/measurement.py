@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlmetrics._devices import common_device
 from rlmetrics._state.layout import Layout
 from rlmetrics._state.table import WHOLE, Label, Table, TableName
 
@@ -14,9 +15,9 @@ from rlmetrics._state.table import WHOLE, Label, Table, TableName
 class Labels(NamedTuple):
     """Each row's label, in one of three forms.
 
-    Without `codes`, every row has the label `names[0]`. With both, row `i` has `names[codes[i]]`,
-    or none if its code is -1. Without `names`, the codes are the labels: integers that came on a
-    device, and cannot be looked at before the step ends.
+    Without `codes`, there is one name for all rows, or one for each. With both, row `i` has
+    `names[codes[i]]`, or no label if its code is -1. Without `names`, the codes are the labels:
+    integers that came as a tensor, and may not be looked at before the step ends.
     """
 
     names: tuple[Label, ...] | None = (WHOLE,)
@@ -37,6 +38,11 @@ class Part(NamedTuple):
         """Whether it can be merged with its like on the device, row by row."""
         return self.labels.codes is None and self.items is None
 
+    @property
+    def device(self) -> torch.device:
+        """The accelerator that holds any of its tensors, else the CPU."""
+        return common_device([self.rows, self.labels.codes, self.items])
+
     def to_table(self) -> Table:
         """Copy to the host, which waits for the device. Rows that hold nothing are left out."""
         rows = self.rows.cpu().numpy()
@@ -44,14 +50,17 @@ class Part(NamedTuple):
             (label,) = self.labels.names or (WHOLE,)
             return Table.single(self.layout, rows[0], label)  # it counts a call, so is not empty
         names, zeros = self.labels.names, np.zeros(len(rows), dtype=np.int64)
-        codes = zeros if self.labels.codes is None else self.labels.codes.cpu().numpy()
+        if self.labels.codes is not None:
+            codes, items = self.labels.codes.cpu().numpy(), zeros
+        elif len(names or ()) > 1:
+            codes, items = np.arange(len(rows)), zeros
+        else:
+            codes, items = zeros, np.arange(len(rows))
         if names is None:
             distinct, codes = np.unique(codes, return_inverse=True)
             names = tuple(distinct.tolist())
         if self.items is not None:
             items = self.items.cpu().numpy()
-        else:
-            items = np.arange(len(rows)) if self.labels.codes is None else zeros
         table = Table(self.layout, rows, names, codes, items)
         keep = (rows != self.layout.empty_row).any(1) & (codes >= 0)
         return table if keep.all() else table.where(keep)

@@ -1,6 +1,6 @@
 """A table holds rows of one layout on the host, each under a key that nobody had to declare."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -96,11 +96,9 @@ class Table:
     def where(self, keep: Array) -> "Table":
         return Table(self.layout, self.rows[keep], self.labels, self.codes[keep], self.items[keep])
 
-    def relabelled(self, rename: Callable[[Label], Label]) -> "Table":
-        labels = tuple(map(rename, self.labels))
-        if labels == self.labels:
-            return self
-        return Table(self.layout, self.rows, labels, self.codes, self.items).merged()
+    def relabelled(self, labels: Sequence[Label]) -> "Table":
+        """Replace each label. Rows that now have equal keys are not yet merged."""
+        return Table(self.layout, self.rows, tuple(labels), self.codes, self.items)
 
     def by_label(self) -> dict[Label, "Table"]:
         """Split a merged table."""

@@ -37,4 +37,4 @@ class Alarms:
 
     def summary(self) -> str:
         alarms = ", ".join(f"{alarm} in {steps:,}" for alarm, steps in self._steps.items())
-        return f"\n  alarms      {alarms} of the steps" if alarms else ""
+        return f"{alarms} of the steps" if alarms else ""

@@ -59,7 +59,7 @@ class Loop:
         return self.reporter.summary()
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self.reporter.totals = self.reporter.totals.from_state(state)
+        self.reporter.load_state(state)
         self._recorder.stopwatch.restart()
 
 

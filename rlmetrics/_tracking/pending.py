@@ -15,6 +15,10 @@ from rlmetrics._state.table import Table, TableName
 
 # Calls are merged this many at a time, which costs a call far less than a merge of its own.
 _BATCH = 64
+_BATCH_ENTRIES = 1 << 16  # fewer at a time, if they are large
+# A CPU's further piles, as from a name per call, become tables, which are kept bounded.
+_MOST_PILES = 2048
+_ROWS_PER_TABLE = 256  # what a table weighs beside its rows, when they are counted for merging
 
 
 class _Pile(NamedTuple):
@@ -50,7 +54,7 @@ class Unread(NamedTuple):
         """Choose by the table's name and the type of the device."""
         return Unread(
             {p: list(rows) for p, rows in self.piles.items() if keep(p.name, p.device.type)},
-            [(s, part) for s, part in self.keyed if keep(part.name, part.rows.device.type)],
+            [(s, part) for s, part in self.keyed if keep(part.name, part.device.type)],
             [(name, table) for name, table in self.tables if keep(name, "cpu")],
         )
 
@@ -64,10 +68,10 @@ class Unread(NamedTuple):
 class Pending:
     """Any thread may add to it, also while another takes from it. No method waits for a device."""
 
-    def __init__(self) -> None:
-        self._lock = Lock()
+    def __init__(self, bound: Callable[[Snapshot], Snapshot]) -> None:
+        self._lock, self._bound = Lock(), bound
         self._unread = Unread({}, [], [])
-        self._merged_tables = 0
+        self._rows = self._merged_rows = 0
 
     def __getstate__(self) -> dict[str, Any]:
         """Streams cannot be pickled, so the data goes by way of the host."""
@@ -80,8 +84,9 @@ class Pending:
         """Add all that one call found at once, so that it counts in one step."""
         fixed, keyed, tables = [], [], list(tables)
         for part in parts:
-            device = part.rows.device
-            if part.has_fixed_keys:
+            device = part.device
+            has_room = device.type != "cpu" or len(self._unread.piles) < _MOST_PILES
+            if part.has_fixed_keys and has_room:
                 stream, rows = current_stream(device), len(part.rows)
                 pile = _Pile(device, stream, part.name, part.layout, part.labels, rows)
                 fixed.append((pile, part.rows))
@@ -93,21 +98,26 @@ class Pending:
             unread = self._unread
             for pile, added in fixed:
                 piled = unread.piles.setdefault(pile, [])
-                if len(piled) >= _BATCH:
+                if len(piled) >= min(_BATCH, 2 + _BATCH_ENTRIES // added.numel()):
                     piled[:] = [pile.merge(piled)]
                 piled.append(added)
             unread.keyed.extend(keyed)
             unread.tables.extend(tables)
-            if len(unread.tables) >= _BATCH + 2 * self._merged_tables:
-                unread.tables[:] = Snapshot.of(unread.tables).tables.items()
-                self._merged_tables = len(unread.tables)
+            self._rows += _weight(tables)
+            if self._rows >= _BATCH * _ROWS_PER_TABLE + 2 * self._merged_rows:
+                unread.tables[:] = self._bound(Snapshot.of(unread.tables)).tables.items()
+                self._rows = self._merged_rows = _weight(unread.tables)
 
     def take(self) -> Unread:
         with self._lock:
             unread, self._unread = self._unread, Unread({}, [], [])
-            self._merged_tables = 0
+            self._rows = self._merged_rows = 0
         return unread
 
     def peek(self, keep: Callable[[TableName, str], bool]) -> Unread:
         with self._lock:
             return self._unread.only(keep)
+
+
+def _weight(tables: Iterable[tuple[TableName, Table]]) -> int:
+    return sum(len(table) + _ROWS_PER_TABLE for _, table in tables)

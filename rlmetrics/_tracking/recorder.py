@@ -1,23 +1,45 @@
 """One loop's open step on this rank."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
 
 from rlmetrics import _transport
 from rlmetrics._compile import never_traced
+from rlmetrics._families.base import Family
 from rlmetrics._families.gradients import GradientFamily
-from rlmetrics._families.tokens import count_tokens
+from rlmetrics._families.own_values import OWN, check_name, check_stats, own_family
+from rlmetrics._families.roster import Roster
+from rlmetrics._families.tokens import (
+    TokenFamily,
+    TrainedFamily,
+    count_tokens,
+    count_trained_tokens,
+    family_of_stage,
+)
 from rlmetrics._state.snapshot import Snapshot
+from rlmetrics._state.table import TableName
 from rlmetrics._timing.accelerator import peak_memory
 from rlmetrics._timing.stopwatch import Stopwatch
 from rlmetrics._timing.timesheet import Lap
 from rlmetrics._tracking import refusals
+from rlmetrics._tracking.naming import Naming
 from rlmetrics._tracking.pending import Pending
 from rlmetrics._tracking.settings import Settings
 from rlmetrics._tracking.times import TIMES, rank_times
 
 _MOST_CAUSES = 64
+
+
+class Context(Protocol):
+    """What a run's recorders share."""
+
+    settings: Settings
+    naming: Naming
+    roster: Roster
+
+    def warn(self, topic: str, message: str) -> None:
+        """Show a warning once per topic, if this is the first rank."""
 
 
 class Closed(NamedTuple):
@@ -33,7 +55,6 @@ class Recorder:
     """Takes calls from any thread, and keeps their data where it is until the step is closed.
 
     Args:
-        warn: Shows a warning once per topic, if this is the first rank.
         running: See `Stopwatch`.
 
     Attributes:
@@ -41,14 +62,13 @@ class Recorder:
         calls: How often each family was recorded in this step.
     """
 
-    def __init__(
-        self, settings: Settings, warn: Callable[[str, str], None], *, running: bool
-    ) -> None:
-        self._settings, self._warn = settings, warn
+    def __init__(self, context: Context, *, running: bool) -> None:
+        self._context = context
+        self._settings = settings = context.settings
         self.strict = settings.on_bad_input == "raise"
         self.stopwatch = Stopwatch(settings.clock, running=running)
         self.calls: Counter[str] = Counter()
-        self._pending = Pending()
+        self._pending = Pending(self._bound)
         self._causes_sent: set[str] = set()
 
     def record(
@@ -58,21 +78,22 @@ class Recorder:
         try:
             self.add(name, arguments, names)
         except Exception as error:
-            self.refuse(error, {name: 1}, names)
+            is_trained = isinstance(stage := arguments.get("stage"), str) and stage == "trained"
+            self.refuse(error, {TrainedFamily.name if is_trained else name: 1}, names)
 
     @never_traced
     def add(
         self, name: str, arguments: Mapping[str, Any], names: Mapping[str, str] | None = None
     ) -> None:
         """Like `record`, but what is wrong at the call is always raised."""
-        family = self._settings.families[name]
-        if name == GradientFamily.name:
-            arguments = {**arguments, "update": self.calls[name]}
+        arguments = dict(arguments)
+        family = self._choose_family(name, arguments)
+        kind = OWN if name == OWN else family.name
         with family.without_autograd():
             measurement = family.measure(**arguments).screened()
-            faults = refusals.fault_parts(name, measurement, names or {})
+            faults = refusals.fault_parts(kind, measurement, names or {})
             self._pending.add([*measurement.parts, *faults])
-        self.calls[name] += bool(measurement.parts or measurement.faults)
+        self.calls[family.name] += bool(measurement.parts or measurement.faults)
 
     def refuse(
         self, error: Exception, calls: Mapping[str, int], names: Mapping[str, str] | None = None
@@ -97,7 +118,7 @@ class Recorder:
         self._pending.add(tables=refusals.notice_tables(sent, calls or {}))
         if is_new:
             self._causes_sent.add(topic)
-            self._warn(topic, message)
+            self._context.warn(topic, message)
 
     def close(self) -> Closed:
         """Take the step's data and times, which waits for the device. Follow it with `resume`."""
@@ -120,10 +141,11 @@ class Recorder:
             self._settings.phases,
             rank=_transport.rank(),
             tokens=None if self._settings.is_replica else count_tokens(data).tokens,
+            trained=count_trained_tokens(data) or 0,
             peak_memory=peak_memory(),
             untimed=closed.untimed,
         )
-        return Snapshot({**data.tables, TIMES: times})
+        return Snapshot({**self._context.roster.bound(data).tables, TIMES: times})
 
     def own_share(self, data: Snapshot) -> Snapshot:
         """Leave out what another rank records too. A replica's refusals may be its alone."""
@@ -146,7 +168,7 @@ class Recorder:
     def open_tokens(self, *, from_devices: bool) -> Snapshot:
         """Look at the open step's token counts, and leave them in it."""
         unread = self._pending.peek(
-            lambda name, device: name.family == "tokens" and (from_devices or device == "cpu")
+            lambda name, device: name == TableName("tokens") and (from_devices or device == "cpu")
         )
         return self.own_share(unread.read())
 
@@ -154,3 +176,19 @@ class Recorder:
         self._pending.take()
         self.calls = Counter()
         self.stopwatch.restart()
+
+    def _choose_family(self, name: str, arguments: dict[str, Any]) -> Family:
+        """Take from a call's arguments those that choose its family, and add what only we know."""
+        if name == OWN:
+            key, stats = check_name("name", arguments.pop("name")), arguments.pop("stats")
+            family = own_family(key, check_stats(stats))
+            self._context.naming.check_own(family)
+            return family
+        if name == TokenFamily.name:
+            name = family_of_stage(arguments.pop("stage", "generated"))
+        elif name == GradientFamily.name:
+            arguments["update"] = self.calls[name]
+        return self._settings.families[name]
+
+    def _bound(self, snapshot: Snapshot) -> Snapshot:
+        return self._context.roster.bound(snapshot, for_anyone=True)

@@ -11,14 +11,12 @@ import numpy as np
 
 from rlmetrics._families.values import Concern
 from rlmetrics._inputs.faults import RefusedInputError, explain
-from rlmetrics._state.fields import Sum
-from rlmetrics._state.layout import Layout
 from rlmetrics._state.measurement import Labels, Measurement, Part
+from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Label, Table, TableName
 
 FAULTS, NOTICES = "faults", "notices"
-COUNT = Layout(Sum("count"))
 _MESSAGES = "messages"
 _LONGEST_MESSAGE = 600
 
@@ -57,7 +55,7 @@ def faults_as_notices(snapshot: Snapshot) -> Snapshot:
     tables = []
     for name, table in snapshot.tables.items():
         if name == TableName(FAULTS, _MESSAGES):
-            table = table.relabelled(lambda message: with_outcome(str(message)))
+            table = table.relabelled([with_outcome(str(message)) for message in table.labels])
         tables.append((name._replace(family=NOTICES) if name.family == FAULTS else name, table))
     return Snapshot.of(tables)
 

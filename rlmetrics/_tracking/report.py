@@ -1,13 +1,15 @@
 """The keys and the diagnosis of one or more finished steps: a pure function of their snapshot."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from rlmetrics._diagnosis.result import Diagnosis
 from rlmetrics._diagnosis.rules import diagnose_totals
-from rlmetrics._families.values import Concern, Count, Values, ratio
-from rlmetrics._state.layout import Totals
+from rlmetrics._families.reading import Reading
+from rlmetrics._families.roster import Roster
+from rlmetrics._families.tokens import trained_fraction
+from rlmetrics._families.values import Concern, Values, per_step, ratio
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Label
 from rlmetrics._tracking import refusals
@@ -21,14 +23,20 @@ class Report:
 
     settings: Settings
     snapshot: Snapshot
+    roster: Roster
 
     def followed_by(self, later: "Report") -> "Report":
-        return Report(self.settings, Snapshot.across_steps([self.snapshot, later.snapshot]))
+        both = Snapshot.across_steps([self.snapshot, later.snapshot])
+        return Report(self.settings, both, later.roster)
 
     @cached_property
-    def recorded(self) -> set[str]:
+    def reading(self) -> Reading:
+        return Reading(self.snapshot, self.settings.families, self.roster)
+
+    @property
+    def recorded(self) -> Collection[str]:
         """The families of which some rank recorded something."""
-        return {name.family for name in self.snapshot.tables} & self.settings.families.keys()
+        return self.reading.whole.keys()
 
     @cached_property
     def times(self) -> Times:
@@ -41,29 +49,22 @@ class Report:
     @cached_property
     def values(self) -> Values:
         """Every key of the recorded families and of the times, with `None` for the absent ones."""
-        values: Values = {}
-        for _, family_values in self._families.values():
-            values |= family_values
-        values |= self.times.values() | self._rates(values)
+        values = self.reading.values()
+        values |= trained_fraction(values) | self.times.values() | self._rates(values)
         values["refused_calls"] = sum(self._refused_calls.values()) or None
-        steps = self.times.steps
-        for key, value in values.items():
-            if isinstance(value, Count):
-                values[key] = int(value) if steps == 1 else value / steps
-        return values
+        return per_step(values, self.times.steps)
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
-        if "logprobs" not in self._families:
+        if "logprobs" not in self.reading.whole:
             evidence = {"compared_tokens": 0, "invalid_logprob_tokens": 0}
             message = "No log-probs were reported. Record some, and end the step first."
             return Diagnosis("unknown", "warning", evidence, message)
-        return diagnose_totals(*self._families["logprobs"], self.settings.kl_bands)
+        return diagnose_totals(*self.reading.whole["logprobs"], self.settings.kl_bands)
 
     def concerns(self) -> Iterator[Concern]:
         yield from refusals.concerns(self.snapshot)
-        for name, (totals, values) in self._families.items():
-            yield from self.settings.families[name].concerns(totals, values)
+        yield from self.reading.concerns()
         if not self.times.are_phases_known:
             yield Concern(
                 "untimed",
@@ -74,17 +75,8 @@ class Report:
             yield Concern(
                 "mfu",
                 f"`mfu` is {mfu:.3g}, and cannot be above 1. Check `flops_per_token`, `peak_flops` "
-                "and `num_devices`, and that phase `training` trains on all counted tokens.",
+                'and `num_devices`, and count what is trained on with `stage="trained"`.',
             )
-
-    @cached_property
-    def _families(self) -> dict[str, tuple[Totals, Values]]:
-        families = {}
-        for name, family in self.settings.families.items():
-            if name in self.recorded:
-                totals = family.totals(self.snapshot)
-                families[name] = totals, family.values(totals)
-        return families
 
     @cached_property
     def _refused_calls(self) -> dict[Label, int]:
@@ -95,13 +87,17 @@ class Report:
         samplers = settings.num_sampler_devices
 
         def rate(key: str, seconds: float, devices: float = 1) -> float | None:
-            count = counts.get(key)
             # The time of refused tokens is still in the step, so a rate would be too low.
-            return (
-                None
-                if count is None or "tokens" in self._refused_calls
-                else ratio(count, seconds * devices)
-            )
+            count = None if "tokens" in self._refused_calls else counts.get(key)
+            return None if count is None else ratio(count, seconds * devices)
+
+        def training_rate(devices: float) -> float | None:
+            if "trained" in self._refused_calls:
+                return None
+            if "num_trained_tokens" not in counts:
+                return rate("total_num_tokens", training, devices)
+            tokens = (counts.get("total_num_tokens") or 0) - times.not_trained
+            return ratio(tokens, training * devices)
 
         generation, training = (times.seconds.get(name, 0) for name in ("generation", "training"))
         peak_tokens = (settings.peak_flops or 0) / (settings.flops_per_token or 1)
@@ -112,12 +108,12 @@ class Report:
             "generation_throughput_per_gpu": rate(
                 "num_gen_tokens", generation, samplers or trainers
             ),
-            "training_throughput_per_gpu": rate("total_num_tokens", training, trainers),
-            "mfu": rate("total_num_tokens", training, trainers * peak_tokens),
+            "training_throughput_per_gpu": training_rate(trainers),
+            "mfu": training_rate(trainers * peak_tokens),
         }
 
 
 def all_keys(settings: Settings) -> list[str]:
     """List the keys by asking for the values of no data."""
-    keys = [key for family in settings.families.values() for key in family.keys()]  # noqa: SIM118
-    return [*keys, *Report(settings, Snapshot()).values, "cumulative_tokens"]
+    keys = [key for family in settings.families.values() for key in family.key_names()]
+    return [*keys, *Report(settings, Snapshot(), Roster()).values, "cumulative_tokens"]

@@ -3,6 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rlmetrics._families.own_values import OwnFamily
+from rlmetrics._families.reading import close_step
+from rlmetrics._families.roster import Roster
+from rlmetrics._families.tokens import TokenTotals
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._tracking import refusals
 from rlmetrics._tracking.exchange import Exchange
@@ -11,6 +15,7 @@ from rlmetrics._tracking.recorder import Closed, Recorder
 from rlmetrics._tracking.report import Report, all_keys
 from rlmetrics._tracking.run_totals import RunTotals
 from rlmetrics._tracking.settings import Settings
+from rlmetrics._tracking.times import with_trained_load
 from rlmetrics._transport import Peers
 from rlmetrics._warnings import WarnOnce
 
@@ -21,6 +26,7 @@ class Reporter:
     Args:
         other_prefixes: Those of the loops beside training.
         also_shared: An adapter's settings on which the ranks must agree.
+        declared: Own values that an adapter knows beforehand.
 
     Attributes:
         last: The report of the latest training step.
@@ -33,10 +39,11 @@ class Reporter:
         process_group: Any,
         other_prefixes: Sequence[str] = (),
         also_shared: Mapping[str, str] | None = None,
+        declared: Sequence[OwnFamily] = (),
     ) -> None:
         self.settings, self.peers = settings, Peers(process_group)
         prefixes = [settings.prefix, *other_prefixes]
-        self.naming = Naming(all_keys(settings), prefixes, settings.rename or {})
+        self.naming = Naming(all_keys(settings), prefixes, settings.rename or {}, declared)
         self.exchange = Exchange(self.peers, {**settings.shared, **(also_shared or {})})
         self._warn_once = WarnOnce()
         self.forget_run()
@@ -44,7 +51,8 @@ class Reporter:
     def forget_run(self) -> None:
         self.totals = RunTotals()
         self._refused_calls = 0
-        self.last = Report(self.settings, Snapshot())
+        self.roster = Roster(self.settings.max_slices)
+        self.last = Report(self.settings, Snapshot(), self.roster)
         self.last_with_logprobs: Report | None = None
 
     def warn(self, topic: str, message: str) -> None:
@@ -66,7 +74,7 @@ class Reporter:
                 recorder.reopen(closed)
             raise
         try:
-            reports = [Report(self.settings, refusals.faults_as_notices(s)) for s in merged]
+            reports = [self._close(snapshot) for snapshot in merged]
             for report in reports:
                 for concern in report.concerns():
                     self.warn(*concern)
@@ -90,7 +98,19 @@ class Reporter:
             values = values | {"cumulative_tokens": self.totals.cumulative_tokens}
         return self.naming.logs(values, self.settings.prefix)
 
-    def summary(self) -> str:
+    def summary(self, alarms: str = "") -> str:
         latest = self.last_with_logprobs
         diagnosis = None if latest is None else latest.diagnosis
-        return self.totals.summary(diagnosis, self._refused_calls)
+        return self.totals.summary(diagnosis, self._refused_calls, alarms)
+
+    def state(self, open_step: TokenTotals | None = None) -> dict[str, Any]:
+        return self.totals.state(self.roster.state(), open_step)
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        totals = RunTotals.from_state(state)
+        self.totals, self.roster = totals, self.roster.with_state(state.get("names", ()))
+
+    def _close(self, step: Snapshot) -> Report:
+        step = with_trained_load(refusals.faults_as_notices(step))
+        self.roster, step = close_step(step, self.settings.families, self.roster)
+        return Report(self.settings, step, self.roster)

@@ -2,12 +2,13 @@
 
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 from rlmetrics import _checks
 from rlmetrics._diagnosis.result import Diagnosis
+from rlmetrics._families.own_values import OwnFamily
 from rlmetrics._families.tokens import TokenTotals, count_tokens
 from rlmetrics._timing.timesheet import OTHER, PAUSED
 from rlmetrics._tracking import refusals
@@ -25,7 +26,7 @@ Logs = dict[str, int | float]
 
 class StepResult(NamedTuple):
     logs: Logs
-    recorded: set[str]
+    recorded: Collection[str]
     must_stop: bool
 
 
@@ -34,6 +35,7 @@ class Run:
 
     Args:
         other_loops: Their names replace the word `train` in the prefix.
+        declared: The own values that the adapter will record.
     """
 
     def __init__(
@@ -44,15 +46,18 @@ class Run:
         on_mismatch: OnMismatch = "warn",
         group_size: int | None = None,
         other_loops: Sequence[str] = (),
+        declared: Sequence[OwnFamily] = (),
     ) -> None:
         self.settings = settings
         self.group_size = None if group_size is None else _checks.count("group_size", group_size)
         self.alarms = Alarms(on_mismatch)
         self.prefixes = {loop: _prefix_of(loop, settings.prefix) for loop in other_loops}
         shared = {"on_mismatch": repr(on_mismatch)}
-        self.reporter = Reporter(settings, process_group, [*self.prefixes.values()], shared)
+        self.reporter = Reporter(
+            settings, process_group, [*self.prefixes.values()], shared, declared
+        )
         self.warn = self.reporter.warn
-        self.training = Recorder(settings, self.warn, running=False)
+        self.training = Recorder(self.reporter, running=False)
         self.evaluation: _Evaluation | None = None
         self._handle = _Handle(self)
         self._tracker = tracker_of(self._handle)
@@ -118,7 +123,7 @@ class Run:
 
     def end_step(self) -> StepResult:
         """End a training step on every rank, and add it to the next row."""
-        result = StepResult({}, set(), must_stop=False)
+        result = StepResult({}, (), must_stop=False)
         self.mark(OTHER)
         with self.harmless("reporting a step"):
             report = self.reporter.end_training_step(self.training)
@@ -136,7 +141,7 @@ class Run:
     def enter_evaluation(self, dataloaders: int, *, is_trial: bool) -> None:
         """Pause training, and record apart for each dataloader. A trial raises at bad input."""
         self.training.stopwatch.set_background(PAUSED)
-        recorders = [Recorder(self.settings, self.warn, running=False) for _ in range(dataloaders)]
+        recorders = [Recorder(self.reporter, running=False) for _ in range(dataloaders)]
         for recorder in recorders:
             recorder.strict |= is_trial
         self.evaluation = _Evaluation(recorders)
@@ -179,7 +184,7 @@ class Run:
         return TokenTotals(0, 0)
 
     def state(self, open_step: TokenTotals | None = None) -> dict[str, Any]:
-        return self.reporter.totals.state(open_step)
+        return self.reporter.state(open_step)
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._handle.load_state(state)
@@ -216,7 +221,7 @@ class _Handle(Loop):
         return (self.reporter.last_with_logprobs or self.reporter.last).diagnosis
 
     def summary(self) -> str:
-        return super().summary() + self._run.alarms.summary()
+        return self.reporter.summary(self._run.alarms.summary())
 
 
 def _prefix_of(loop: str, training_prefix: str) -> str:

@@ -9,9 +9,10 @@ from rlmetrics._diagnosis.result import Diagnosis
 from rlmetrics._families.tokens import TokenTotals
 from rlmetrics._timing.timesheet import PAUSED
 from rlmetrics._tracking.report import Report
+from rlmetrics._tracking.slice_totals import SliceTotals, add_slices, checked_slices, slice_tables
 
 # Raise this when a field changes, and have `from_state` convert every earlier version.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -24,6 +25,7 @@ class RunTotals:
     step_seconds: float = 0.0
     device_seconds: float = 0.0
     phase_seconds: dict[str, float] = field(default_factory=dict)
+    slices: SliceTotals = field(default_factory=dict)
 
     def add(self, report: Report) -> None:
         self.steps += 1
@@ -34,10 +36,14 @@ class RunTotals:
         self.device_seconds += report.times.active * devices
         for phase, seconds in report.times.seconds.items():
             self.phase_seconds[phase] = self.phase_seconds.get(phase, 0.0) + seconds
+        add_slices(self.slices, report.reading.slices)
 
-    def state(self, open_step: TokenTotals | None = None) -> dict[str, Any]:
+    def state(self, names: list[Any], open_step: TokenTotals | None = None) -> dict[str, Any]:
         """A resume does not repeat the batches of an open step, so their tokens are added here."""
-        state = {"format_version": FORMAT_VERSION, **asdict(self)}
+        state = {"format_version": FORMAT_VERSION, **asdict(self), "names": names}
+        if not names:  # format 1 holds all of it, and the first release can read that
+            del state["slices"], state["names"]
+            state["format_version"] = 1
         if open_step is not None:
             state["cumulative_tokens"] += open_step.tokens
             state["samples"] += open_step.samples
@@ -46,14 +52,15 @@ class RunTotals:
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "RunTotals":
         version = state.get("format_version") if isinstance(state, Mapping) else None
-        if version != FORMAT_VERSION:
+        if version not in (1, FORMAT_VERSION):
             newer = isinstance(version, int) and version > FORMAT_VERSION
             raise ValueError(
-                f"The state has format_version {version!r}, and this rlmetrics reads "
+                f"The state has format_version {version!r}, and this rlmetrics reads up to "
                 f"{FORMAT_VERSION}. "
                 + ("Upgrade rlmetrics." if newer else "Pass what `state_dict()` returned.")
             )
-        names = [entry.name for entry in fields(cls)]
+        names = [entry.name for entry in fields(cls) if entry.name != "slices"]
+        names += ["slices", "names"] * (version != 1)
         if missing := [name for name in names if name not in state]:
             raise ValueError(f"The state lacks {missing}. Pass what `state_dict()` returned.")
         phases = state["phase_seconds"]
@@ -68,9 +75,10 @@ class RunTotals:
             step_seconds=_checks.seconds("step_seconds", state["step_seconds"]),
             device_seconds=_checks.seconds("device_seconds", state["device_seconds"]),
             phase_seconds={n: _checks.seconds("phase_seconds", s) for n, s in phases.items()},
+            slices=checked_slices(state.get("slices", {})),
         )
 
-    def summary(self, diagnosis: Diagnosis | None, refused_calls: int) -> str:
+    def summary(self, diagnosis: Diagnosis | None, refused_calls: int, alarms: str) -> str:
         lines = {}
         seconds, tokens = self.step_seconds, self.cumulative_tokens
         if tokens:
@@ -88,5 +96,8 @@ class RunTotals:
             lines["refused"] = f"{refused_calls:,} of the calls, whose data is in none of this"
         if diagnosis is not None:
             lines["latest gap"] = str(diagnosis)
+        if alarms:
+            lines["alarms"] = alarms
         title = f"rlmetrics: {self.steps:,} step{'s' * (self.steps != 1)} in {seconds:,.1f} s"
-        return "\n".join([title, *(f"  {name:<11} {text}" for name, text in lines.items())])
+        body = [f"  {name:<11} {text}" for name, text in lines.items()]
+        return "\n".join([title, *body, *slice_tables(self.slices)])

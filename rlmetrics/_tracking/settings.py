@@ -9,12 +9,14 @@ from typing import Literal
 from rlmetrics import _checks
 from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS
 from rlmetrics._families.base import Family
+from rlmetrics._families.critic import CriticFamily
 from rlmetrics._families.gradients import GradientFamily
 from rlmetrics._families.logits import LogitFamily
 from rlmetrics._families.mismatch import MismatchFamily
 from rlmetrics._families.policy import PolicyFamily
 from rlmetrics._families.rewards import RewardFamily
-from rlmetrics._families.tokens import TokenFamily
+from rlmetrics._families.roster import Roster
+from rlmetrics._families.tokens import TokenFamily, TrainedFamily
 from rlmetrics._state.encoding import digest
 from rlmetrics._timing.stopwatch import Clock
 from rlmetrics._timing.timesheet import OTHER, PAUSED
@@ -46,6 +48,8 @@ class Settings:
     compile: bool = MismatchFamily.compile
     clock: Clock = time.perf_counter
     on_bad_input: OnBadInput = "raise"
+    max_slices: int = Roster.max_slices
+    ratio_bounds: Sequence[float] = MismatchFamily.ratio_bounds
 
     def __post_init__(self) -> None:
         if not isinstance(self.prefix, str):
@@ -59,14 +63,17 @@ class Settings:
         _checks.flag("is_replica", self.is_replica)
         _checks.clock(self.clock)
         _checks.choice("on_bad_input", self.on_bad_input, ("raise", "warn"))
+        self.max_slices = Roster(self.max_slices).max_slices
         self._check_phases()
         self._check_devices()
         families = (
             TokenFamily(),
-            MismatchFamily(self.tail_ratio, self.compile),
+            TrainedFamily(),
+            MismatchFamily(self.tail_ratio, self.compile, self.ratio_bounds),
             LogitFamily(),
             PolicyFamily(self.clip_low, self.clip_high),
             RewardFamily(self.pass_k, self.pass_threshold),
+            CriticFamily(),
             GradientFamily(),
         )
         self.families: dict[str, Family] = {family.name: family for family in families}

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rlmetrics._families.tokens import count_tokens, count_trained_tokens
 from rlmetrics._families.values import Values, ratio
 from rlmetrics._state.fields import Headcount, Max, Slowest, Straggler, Sum, Worst
 from rlmetrics._state.layout import Layout, Totals
@@ -19,8 +20,9 @@ TIMES = TableName("times")
 def _layout(phases: int) -> Layout:
     return Layout(
         *(Slowest("steps"), Slowest("active"), Slowest("wall")),
-        *(Slowest("most_tokens"), Slowest("longest_generation")),
-        *(Sum("tokens"), Sum("generation"), Sum("pausing_ranks"), Sum("untimed_ranks")),
+        *(Slowest("most_tokens"), Slowest("most_trained"), Slowest("longest_generation")),
+        *(Sum("tokens"), Sum("trained"), Sum("not_trained"), Sum("generation")),
+        *(Sum("pausing_ranks"), Sum("untimed_ranks")),
         # Ranks drift apart while they fetch and generate. The others then wait for the straggler
         # inside a later phase, so only the straggler's own phases are free of waiting.
         # Its entries: that drift, its active and busy time, then per phase seconds and entries.
@@ -36,6 +38,7 @@ def rank_times(
     *,
     rank: int,
     tokens: float | None,
+    trained: float,
     peak_memory: float,
     untimed: bool,
 ) -> Table:
@@ -52,6 +55,8 @@ def rank_times(
         "most_tokens": tokens or 0,
         "longest_generation": generation,
         "tokens": tokens or 0,
+        "most_trained": trained,
+        "trained": trained,
         "generation": generation,
         "pausing_ranks": lap.paused is not None,
         "untimed_ranks": untimed,
@@ -62,6 +67,21 @@ def rank_times(
         "slowest_generation": (generation, -rank),
     }
     return Table.single(layout, layout.row(fields))
+
+
+def with_trained_load(step: Snapshot) -> Snapshot:
+    """In a gathered step that counts trained tokens, those alone are the trainer's load.
+
+    That is settled step by step, since a row may cover steps with them and steps without.
+    """
+    trained = count_trained_tokens(step)
+    if trained is None:
+        return step
+    table = step.tables[TIMES]
+    totals = table.totals()
+    totals |= {"most_tokens": totals["most_trained"], "tokens": totals["trained"]}
+    totals["not_trained"] = count_tokens(step).tokens - trained
+    return Snapshot({**step.tables, TIMES: Table.single(table.layout, table.layout.row(totals))})
 
 
 @dataclass(frozen=True)
@@ -87,6 +107,11 @@ class Times:
     @property
     def active(self) -> float:
         return float(self.totals["active"])
+
+    @property
+    def not_trained(self) -> float:
+        """Generated less trained tokens, in the steps that count both. Reuse makes it negative."""
+        return float(self.totals["not_trained"])
 
     @property
     def are_phases_known(self) -> bool:

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from rlmetrics._compile import never_traced
 from rlmetrics._diagnosis.result import Diagnosis
-from rlmetrics._inputs.convert import Data
+from rlmetrics._families.own_values import OWN, OwnFamily
+from rlmetrics._families.tokens import Stage
+from rlmetrics._inputs.convert import By, Data
 from rlmetrics._tracking.loop import Loop, TimedBlock
 from rlmetrics._tracking.recorder import Recorder
 from rlmetrics._tracking.reporter import Reporter
@@ -30,7 +32,7 @@ class RLTracker:
         process_group: The ranks to reduce over. By default, all.
         is_replica: Another rank records this same data, as under tensor parallelism. This one
             then gives only its times and gradients.
-        tail_ratio, compile: See `LogprobMismatch`.
+        tail_ratio, compile, ratio_bounds: See `LogprobMismatch`.
         clip_low, clip_high: See `PolicyStats`.
         pass_k, pass_threshold: See `RewardStats`.
         kl_bands: Noise is "ok" up to the first KL, and a "warning" up to the second.
@@ -39,6 +41,7 @@ class RLTracker:
         clock: Returns seconds. With one from `time`, a GPU's work is timed by events.
         on_bad_input: `"raise"`, the default here, or `"warn"` to leave the call out and count it
             in `refused_calls`.
+        max_slices: The values of an axis in `by` that get keys. Later ones are pooled as `other`.
 
     >>> tracker = RLTracker()
     >>> with tracker.phase("reward"):
@@ -68,6 +71,8 @@ class RLTracker:
         compile: bool = Settings.compile,
         clock: Callable[[], float] = Settings.clock,
         on_bad_input: OnBadInput | None = None,
+        max_slices: int = Settings.max_slices,
+        ratio_bounds: Sequence[float] = Settings.ratio_bounds,
     ) -> None:
         settings = Settings(
             prefix=prefix,
@@ -87,9 +92,11 @@ class RLTracker:
             compile=compile,
             clock=clock,
             on_bad_input="raise" if on_bad_input is None else on_bad_input,
+            max_slices=max_slices,
+            ratio_bounds=ratio_bounds,
         )
         reporter = Reporter(settings, process_group)
-        self._loop = Loop(reporter, Recorder(settings, reporter.warn, running=True))
+        self._loop = Loop(reporter, Recorder(reporter, running=True))
 
     @property
     def process_group(self) -> Any:
@@ -99,6 +106,34 @@ class RLTracker:
     @process_group.setter
     def process_group(self, group: Any) -> None:
         self._loop.reporter.peers.process_group = check_group(group)
+
+    def record(
+        self,
+        name: str,
+        values: Data | float | None,
+        mask: Data | None = None,
+        *,
+        stats: Sequence[str] = OwnFamily.stats,
+        weight: float | Tensor | None = None,
+        by: By | None = None,
+        sample_mask: Data | None = None,
+        cu_seqlens: Data | None = None,
+    ) -> None:
+        """Record values of your own: the mean as `name`, other stats as `name_<stat>`.
+
+        Any rank may bring any name at any step. See `MaskedStats`.
+        """
+        self._loop.record(
+            OWN,
+            name=name,
+            values=values,
+            mask=mask,
+            stats=stats,
+            weight=weight,
+            by=by,
+            sample_mask=sample_mask,
+            cu_seqlens=cu_seqlens,
+        )
 
     def record_tokens(
         self,
@@ -112,8 +147,10 @@ class RLTracker:
         truncated: Data | None = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
+        by: By | None = None,
+        stage: Stage = "generated",
     ) -> None:
-        """Count a rollout's tokens, once. See `TokenCounts.update`."""
+        """Count a rollout's tokens, once per stage. See `TokenCounts.update`."""
         self._loop.record(
             "tokens",
             prompt_mask=prompt_mask,
@@ -125,6 +162,8 @@ class RLTracker:
             truncated=truncated,
             sample_mask=sample_mask,
             cu_seqlens=cu_seqlens,
+            by=by,
+            stage=stage,
         )
 
     def record_logprobs(
@@ -137,6 +176,8 @@ class RLTracker:
         cu_seqlens: Data | None = None,
         prompt_mask: Data | None = None,
         policy_lag: Data | float | None = None,
+        generation_mask: Data | None = None,
+        by: By | None = None,
     ) -> None:
         """Compare both sides' log-probs of the sampled tokens. See `LogprobMismatch.update`."""
         self._loop.record(
@@ -148,6 +189,8 @@ class RLTracker:
             cu_seqlens=cu_seqlens,
             prompt_mask=prompt_mask,
             policy_lag=policy_lag,
+            generation_mask=generation_mask,
+            by=by,
         )
 
     def record_logits(
@@ -158,6 +201,7 @@ class RLTracker:
         *,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
+        by: By | None = None,
     ) -> None:
         """Compare both sides over the whole vocabulary. See `LogitDivergence.update`."""
         self._loop.record(
@@ -167,6 +211,7 @@ class RLTracker:
             mask=mask,
             sample_mask=sample_mask,
             cu_seqlens=cu_seqlens,
+            by=by,
         )
 
     def record_policy(
@@ -180,6 +225,7 @@ class RLTracker:
         mask: Data | None = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
+        by: By | None = None,
     ) -> None:
         """Record the inputs of a policy update. See `PolicyStats.update`."""
         self._loop.record(
@@ -192,15 +238,53 @@ class RLTracker:
             mask=mask,
             sample_mask=sample_mask,
             cu_seqlens=cu_seqlens,
+            by=by,
         )
 
     def record_rewards(
-        self, rewards: Data, *, group_size: int | None = None, sample_mask: Data | None = None
+        self,
+        rewards: Data,
+        *,
+        group_size: int | None = None,
+        sample_mask: Data | None = None,
+        group_ids: Data | str | int | None = None,
+        parts: Mapping[str, Data] | None = None,
+        passed: Data | None = None,
+        by: By | None = None,
     ) -> None:
-        """Record one reward per sample, in whole groups. See `RewardStats.update`."""
-        group_size = self._loop.group_size if group_size is None else group_size
+        """Record one reward per sample. See `RewardStats.update`."""
+        if group_size is None and group_ids is None:
+            group_size = self._loop.group_size
         self._loop.record(
-            "rewards", rewards=rewards, group_size=group_size, sample_mask=sample_mask
+            "rewards",
+            rewards=rewards,
+            group_size=group_size,
+            sample_mask=sample_mask,
+            group_ids=group_ids,
+            parts=parts,
+            passed=passed,
+            by=by,
+        )
+
+    def record_critic(
+        self,
+        values: Data,
+        returns: Data,
+        mask: Data | None = None,
+        *,
+        by: By | None = None,
+        sample_mask: Data | None = None,
+        cu_seqlens: Data | None = None,
+    ) -> None:
+        """Compare a critic's values with the returns. See `CriticStats.update`."""
+        self._loop.record(
+            "critic",
+            values=values,
+            returns=returns,
+            mask=mask,
+            by=by,
+            sample_mask=sample_mask,
+            cu_seqlens=cu_seqlens,
         )
 
     def record_gradients(
@@ -236,7 +320,7 @@ class RLTracker:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the run's totals as plain values. It does not communicate."""
-        return self._loop.reporter.totals.state()
+        return self._loop.reporter.state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from saved totals, on any number of ranks, and restart the clock."""

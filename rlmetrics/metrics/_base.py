@@ -17,6 +17,8 @@ from rlmetrics import _transport
 from rlmetrics._compile import never_traced
 from rlmetrics._devices import move, state_device
 from rlmetrics._families.base import Family
+from rlmetrics._families.reading import Reading
+from rlmetrics._families.roster import Roster
 from rlmetrics._families.values import Values
 from rlmetrics._inputs.faults import RefusedInputError
 from rlmetrics._state.layout import Totals
@@ -29,12 +31,25 @@ class MergeableMetric(_transport.HoldsProcessGroup, Metric):
 
     is_differentiable = False
     full_state_update = False
+    _other_families: tuple[Family, ...] = ()  # that `update` may record in place of its own
+    _first_envelope = _transport.FIRST_ENVELOPE
 
-    def __init__(self, family: Family, /, *settings: object, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        family: Family,
+        /,
+        *settings: object,
+        max_slices: int = Roster.max_slices,
+        **kwargs: Any,
+    ) -> None:
         # With the cache, ranks that saw no update would skip the collective that others enter.
         super().__init__(**{"compute_with_cache": False, **kwargs})
-        self._family, self._format = family, VectorFormat(family)
-        self._envelope = _transport.Envelope()
+        self._family, self._format = (
+            family,
+            VectorFormat(family, self._other_families, Roster(max_slices)),
+        )
+        settings += (max_slices,) * (max_slices != Roster.max_slices)
+        self._envelope = _transport.Envelope(self._first_envelope)
         self._warn = WarnOnce()
         self._device = torch.device("cpu") if self._device.type == "meta" else self._device
         self._device = state_device(self._device)
@@ -57,9 +72,10 @@ class MergeableMetric(_transport.HoldsProcessGroup, Metric):
         assert isinstance(empty, Tensor)
         return empty
 
-    def _record(self, **arguments: Any) -> None:
-        with self._family.without_autograd():
-            self._absorb(self._format.of_call(self._family.measure(**arguments)))
+    def _record(self, family: Family | None = None, **arguments: Any) -> None:
+        family = family or self._family
+        with family.without_autograd():
+            self._absorb(self._format.of_call(family.measure(**arguments)))
 
     def _absorb(self, incoming: Tensor) -> None:
         state = self._state
@@ -69,20 +85,19 @@ class MergeableMetric(_transport.HoldsProcessGroup, Metric):
             incoming = self._format.merge(move(state, device), incoming)
         self._set_state(incoming)
 
-    def _values(self, totals: Totals) -> Values:
-        return self._family.values(totals)
+    def _values(self, reading: Reading) -> Values:
+        return reading.values()
 
-    def _synced_totals(self) -> Totals:
+    def _synced_whole(self) -> tuple[Totals, Values]:
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return self._family.totals(self._format.read(self._state))
+            return self._format.read(self._state).whole[self._family.name]
 
     def _result(self, state: Tensor) -> Any:
-        totals = self._family.totals(self._format.read(state))
-        values = self._values(totals)
+        reading = self._format.read(state)
         if _transport.rank(self.process_group) == 0:
-            for concern in self._family.concerns(totals, values):
+            for concern in reading.concerns():
                 self._warn(*concern)
-        return self._as_tensors(values, state.device)
+        return self._as_tensors(self._values(reading), state.device)
 
     def _as_tensors(self, values: Values, device: torch.device) -> Any:
         return {key: _scalar(value, device) for key, value in values.items() if value is not None}

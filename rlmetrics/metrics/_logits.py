@@ -3,7 +3,8 @@
 from typing import Any
 
 from rlmetrics._families.logits import LogitFamily
-from rlmetrics._inputs.convert import Data
+from rlmetrics._families.roster import Roster
+from rlmetrics._inputs.convert import By, Data
 from rlmetrics.metrics._base import MergeableMetric
 
 
@@ -19,8 +20,8 @@ class LogitDivergence(MergeableMetric):
     0.10175
     """
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(LogitFamily(), **kwargs)
+    def __init__(self, *, max_slices: int = Roster.max_slices, **kwargs: Any) -> None:
+        super().__init__(LogitFamily(), max_slices=max_slices, **kwargs)
 
     def update(
         self,
@@ -30,6 +31,7 @@ class LogitDivergence(MergeableMetric):
         *,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
+        by: By | None = None,
     ) -> None:
         """Add `[..., vocabulary]` logits or log-probs. `mask` has the shape of the leading axes."""
         self._record(
@@ -38,4 +40,5 @@ class LogitDivergence(MergeableMetric):
             mask=mask,
             sample_mask=sample_mask,
             cu_seqlens=cu_seqlens,
+            by=by,
         )

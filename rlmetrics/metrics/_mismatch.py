@@ -7,7 +7,8 @@ from rlmetrics import _checks
 from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS, Diagnosis
 from rlmetrics._diagnosis.rules import diagnose_totals
 from rlmetrics._families.mismatch import MismatchFamily
-from rlmetrics._inputs.convert import Data
+from rlmetrics._families.roster import Roster
+from rlmetrics._inputs.convert import By, Data
 from rlmetrics.metrics._base import MergeableMetric
 from rlmetrics.metrics._mismatch_plot import plot_mismatch
 
@@ -18,6 +19,7 @@ class LogprobMismatch(MergeableMetric):
     Args:
         tail_ratio: The share of the worst tokens that `js_tail_mean` covers.
         compile: Fuse the per-token maths with `torch.compile`.
+        ratio_bounds: `ratio_outside_fraction` counts the importance ratios outside these.
 
     >>> import torch
     >>> mismatch = LogprobMismatch()
@@ -30,11 +32,16 @@ class LogprobMismatch(MergeableMetric):
         self,
         tail_ratio: float = MismatchFamily.tail_ratio,
         compile: bool = MismatchFamily.compile,
+        *,
+        ratio_bounds: Sequence[float] = MismatchFamily.ratio_bounds,
+        max_slices: int = Roster.max_slices,
         **kwargs: Any,
     ) -> None:
-        family = MismatchFamily(tail_ratio, compile)
-        super().__init__(family, family.tail_ratio, **kwargs)
-        self.tail_ratio = family.tail_ratio
+        family = MismatchFamily(tail_ratio, compile, ratio_bounds)
+        # With the default bounds, the state keeps the name that it had before they existed.
+        bounds = () if family.ratio_bounds == MismatchFamily.ratio_bounds else family.ratio_bounds
+        super().__init__(family, family.tail_ratio, *bounds, max_slices=max_slices, **kwargs)
+        self.tail_ratio, self.ratio_bounds = family.tail_ratio, family.ratio_bounds
 
     def update(
         self,
@@ -46,6 +53,8 @@ class LogprobMismatch(MergeableMetric):
         cu_seqlens: Data | None = None,
         prompt_mask: Data | None = None,
         policy_lag: Data | float | None = None,
+        generation_mask: Data | None = None,
+        by: By | None = None,
     ) -> None:
         """Add the `[batch, length]` log-probs that `mask` selects.
 
@@ -53,7 +62,9 @@ class LogprobMismatch(MergeableMetric):
             trainer_logprobs: Scored before any update on this rollout.
             prompt_mask: `[batch, prompt length]`. It lets the diagnosis compare padded rows with
                 unpadded ones.
-            policy_lag: Updates by which the sampler's weights are behind, per sample or for all.
+            policy_lag: Updates by which the sampler's weights are behind: for all, per sample
+                or per token. `None` or NaN is an unknown lag.
+            generation_mask: Its runs of ones are the turns. By default, those of `mask` are.
         """
         self._record(
             trainer_logprobs=trainer_logprobs,
@@ -63,13 +74,14 @@ class LogprobMismatch(MergeableMetric):
             cu_seqlens=cu_seqlens,
             prompt_mask=prompt_mask,
             policy_lag=policy_lag,
+            generation_mask=generation_mask,
+            by=by,
         )
 
     def diagnose(self, kl_bands: Sequence[float] = DEFAULT_KL_BANDS) -> Diagnosis:
         """Name the cause of the gap. Like `compute`, it syncs, so call it on every rank."""
         bands = _checks.kl_bands(kl_bands)
-        totals = self._synced_totals()
-        return diagnose_totals(totals, self._values(totals), bands)
+        return diagnose_totals(*self._synced_whole(), bands)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Draw the gap's histogram and the KL by sampler probability, on two axes.
@@ -78,8 +90,7 @@ class LogprobMismatch(MergeableMetric):
         """
         if val is not None:
             return super().plot(val, ax)
-        totals = self._synced_totals()
-        return plot_mismatch(totals, self._values(totals), ax)
+        return plot_mismatch(*self._synced_whole(), ax)
 
 
 def diagnose(

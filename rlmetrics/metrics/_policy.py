@@ -3,7 +3,8 @@
 from typing import Any
 
 from rlmetrics._families.policy import PolicyFamily
-from rlmetrics._inputs.convert import Data
+from rlmetrics._families.roster import Roster
+from rlmetrics._inputs.convert import By, Data
 from rlmetrics.metrics._base import MergeableMetric
 
 
@@ -26,10 +27,12 @@ class PolicyStats(MergeableMetric):
         self,
         clip_low: float = PolicyFamily.clip_low,
         clip_high: float = PolicyFamily.clip_high,
+        *,
+        max_slices: int = Roster.max_slices,
         **kwargs: Any,
     ) -> None:
         family = PolicyFamily(clip_low, clip_high)
-        super().__init__(family, family.clip_low, family.clip_high, **kwargs)
+        super().__init__(family, family.clip_low, family.clip_high, max_slices=max_slices, **kwargs)
         self.clip_low, self.clip_high = family.clip_low, family.clip_high
 
     def update(
@@ -43,6 +46,7 @@ class PolicyStats(MergeableMetric):
         mask: Data | None = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
+        by: By | None = None,
     ) -> None:
         """Add `[batch, length]` values. `advantages` may also be `[batch]` or `[batch, 1]`."""
         self._record(
@@ -54,4 +58,5 @@ class PolicyStats(MergeableMetric):
             mask=mask,
             sample_mask=sample_mask,
             cu_seqlens=cu_seqlens,
+            by=by,
         )

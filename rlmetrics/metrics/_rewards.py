@@ -1,10 +1,11 @@
 """Statistics of rewards and of their groups."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlmetrics._families.rewards import RewardFamily
-from rlmetrics._inputs.convert import Data
+from rlmetrics._families.roster import Roster
+from rlmetrics._inputs.convert import By, Data
 from rlmetrics.metrics._base import MergeableMetric
 
 
@@ -28,14 +29,42 @@ class RewardStats(MergeableMetric):
         self,
         pass_k: Sequence[int] = RewardFamily.pass_k,
         pass_threshold: float = RewardFamily.pass_threshold,
+        *,
+        max_slices: int = Roster.max_slices,
         **kwargs: Any,
     ) -> None:
         family = RewardFamily(pass_k, pass_threshold)
-        super().__init__(family, family.pass_k, family.pass_threshold, **kwargs)
+        super().__init__(
+            family, family.pass_k, family.pass_threshold, max_slices=max_slices, **kwargs
+        )
         self.pass_k, self.pass_threshold = family.pass_k, family.pass_threshold
 
     def update(
-        self, rewards: Data, *, group_size: int | None = None, sample_mask: Data | None = None
+        self,
+        rewards: Data,
+        *,
+        group_size: int | None = None,
+        sample_mask: Data | None = None,
+        group_ids: Data | str | int | None = None,
+        parts: Mapping[str, Data] | None = None,
+        passed: Data | None = None,
+        by: By | None = None,
     ) -> None:
-        """Add `[batch]` rewards. A group is `group_size` adjacent samples, all in this call."""
-        self._record(rewards=rewards, group_size=group_size, sample_mask=sample_mask)
+        """Add `[batch]` rewards.
+
+        Args:
+            group_size: A group is this many adjacent samples, all in this call.
+            group_ids: Or a group is the samples with one string or integer, in any calls and ranks.
+            parts: Named `[batch]` rewards, logged as `reward_part/<name>`. `None` or NaN means that
+                a part does not apply.
+            passed: A bool per sample for pass@k, in place of `pass_threshold`.
+        """
+        self._record(
+            rewards=rewards,
+            group_size=group_size,
+            sample_mask=sample_mask,
+            group_ids=group_ids,
+            parts=parts,
+            passed=passed,
+            by=by,
+        )

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rlmetrics import _checks, _transport
 from rlmetrics._families.rates import StepTimeFamily, ThroughputFamily
+from rlmetrics._families.reading import Reading
 from rlmetrics._families.values import Values
-from rlmetrics._state.layout import Totals
 from rlmetrics._timing.stopwatch import Stopwatch
 from rlmetrics.metrics._base import ScalarMetric
 
@@ -74,9 +74,10 @@ class Throughput(ScalarMetric):
         """Add this rank's tokens and the time that they took."""
         self._record(num_tokens=num_tokens, seconds=seconds)
 
-    def _values(self, totals: Totals) -> Values:
+    def _values(self, reading: Reading) -> Values:
+        totals, _ = reading.whole[ThroughputFamily.name]
         if self.num_devices is not None:
             # A state that was not synced holds one rank's tokens, made by that rank's devices.
             all_ranks = max(totals["ranks"], _transport.world_size(self.process_group))
             totals = totals | {"devices": self.num_devices * totals["ranks"] / all_ranks}
-        return super()._values(totals)
+        return self._family.values(totals)

@@ -2,9 +2,20 @@
 
 from typing import Any
 
-from rlmetrics._families.tokens import TokenFamily
-from rlmetrics._inputs.convert import Data
+from rlmetrics._families.reading import Reading
+from rlmetrics._families.roster import Roster
+from rlmetrics._families.tokens import (
+    Stage,
+    TokenFamily,
+    TrainedFamily,
+    family_of_stage,
+    trained_fraction,
+)
+from rlmetrics._families.values import Values
+from rlmetrics._inputs.convert import By, Data
 from rlmetrics.metrics._base import MergeableMetric
+
+_STAGES = {family.name: family for family in (TokenFamily(), TrainedFamily())}
 
 
 class TokenCounts(MergeableMetric):
@@ -17,8 +28,14 @@ class TokenCounts(MergeableMetric):
     (5, 11)
     """
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(TokenFamily(), **kwargs)
+    _other_families = (TrainedFamily(),)
+
+    def __init__(self, *, max_slices: int = Roster.max_slices, **kwargs: Any) -> None:
+        super().__init__(TokenFamily(), max_slices=max_slices, **kwargs)
+
+    def _values(self, reading: Reading) -> Values:
+        values = reading.values()
+        return values | trained_fraction(values)
 
     def update(
         self,
@@ -32,13 +49,17 @@ class TokenCounts(MergeableMetric):
         truncated: Data | None = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
+        by: By | None = None,
+        stage: Stage = "generated",
     ) -> None:
         """Count a batch. Give each part as a `[batch, length]` mask or as `[batch]` lengths.
 
         Prompt and generation are required. `env` is tool or environment output, which
         `generation_mask` must leave out. `truncated` flags the samples that hit the length limit.
+        `stage="trained"` counts what one pass trained on, apart from what was generated.
         """
         self._record(
+            family=_STAGES[family_of_stage(stage)],
             prompt_mask=prompt_mask,
             prompt_lengths=prompt_lengths,
             generation_mask=generation_mask,
@@ -48,4 +69,5 @@ class TokenCounts(MergeableMetric):
             truncated=truncated,
             sample_mask=sample_mask,
             cu_seqlens=cu_seqlens,
+            by=by,
         )

@@ -26,6 +26,8 @@ def test_every_key_matches_enumeration(seed):
         "invalid_rewards": 60 - len(valid),
         "zero_variance_group_fraction": statistics.mean(len(set(g)) == 1 for g in groups),
         "group_reward_std": statistics.mean(map(statistics.pstdev, groups)),
+        "all_pass_group_fraction": statistics.mean(min(g) > 0.5 for g in groups),
+        "all_fail_group_fraction": statistics.mean(max(g) <= 0.5 for g in groups),
     }
     for k in (1, 2, 4):
         expected[f"pass_at_{k}"] = statistics.mean(

@@ -27,6 +27,10 @@ def test_padding_is_not_counted():
         "mean_total_tokens_per_sample": 2.5,
         "truncation_rate": 0.5,
         "padding_fraction": 4 / 14,
+        "p50_gen_tokens_per_sample": 1,
+        "p95_gen_tokens_per_sample": 4,
+        "mean_turns": 1,
+        "max_turns": 1,
     }
 
 

@@ -1,0 +1,133 @@
+"""From a snapshot to the keys of its families, for all the data and for each slice."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from rlmetrics._families.base import Family
+from rlmetrics._families.groups import MOST_GROUPS, TOO_MANY
+from rlmetrics._families.mismatch import TURNS
+from rlmetrics._families.own_values import OWN, own_family
+from rlmetrics._families.rewards import RewardFamily
+from rlmetrics._families.roster import CUTS, Roster
+from rlmetrics._families.values import Concern, Values
+from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.sketch import COUNT
+from rlmetrics._state.snapshot import Snapshot
+from rlmetrics._state.table import WHOLE, Label, Table, TableName
+
+
+def family_named(name: str, families: Mapping[str, Family]) -> Family | None:
+    if name in families or not name.startswith(OWN):
+        return families.get(name)
+    return own_family(name.removeprefix(OWN))
+
+
+def layout_of(name: TableName, families: Mapping[str, Family]) -> Layout | None:
+    """The layout that these families give a table, or `None` if they have no such table."""
+    if name.family == CUTS:
+        return COUNT
+    family = family_named(name.family, families)
+    return None if family is None else family.layout_of(name.part, sliced=bool(name.axis))
+
+
+def close_step(
+    snapshot: Snapshot, families: Mapping[str, Family], roster: Roster
+) -> tuple[Roster, Snapshot]:
+    """Do what must wait until all of a step's data is there: admit its names, close its groups."""
+    roster, snapshot = roster.admit(snapshot)
+    rewards = families.get(RewardFamily.name)
+    return roster, rewards.close_groups(snapshot) if isinstance(rewards, RewardFamily) else snapshot
+
+
+class SliceReading(NamedTuple):
+    family: str
+    axis: str
+    name: str
+    totals: Totals
+    values: Values
+    is_automatic: bool = False
+
+
+class Reading:
+    """Reads a snapshot whose step has been closed.
+
+    Attributes:
+        whole: The totals and values of each family that was recorded.
+        slices: The same for each slice, with the names under which it is logged.
+    """
+
+    def __init__(self, snapshot: Snapshot, families: Mapping[str, Family], roster: Roster) -> None:
+        self._families, self._of_roster = families, list(roster.concerns(snapshot))
+        self._too_many_groups = {name.axis for name in snapshot.tables if name.part == TOO_MANY}
+        tables: dict[str, dict[tuple[str, Label], dict[str, Table]]] = defaultdict(dict)
+        for (family, part, axis), table in snapshot.tables.items():
+            if part != TOO_MANY and (family in families or family.startswith(OWN)):
+                for label, rows in table.by_label().items():
+                    tables[family].setdefault((axis, label), {})[part] = rows
+        self.whole: dict[str, tuple[Totals, Values]] = {}
+        self.slices: list[SliceReading] = []
+        for name in (*(n for n in families if n in tables), *sorted(tables.keys() - families)):
+            self._read(name, tables[name], roster)
+
+    def values(self) -> Values:
+        values: Values = {}
+        for _, found in self.whole.values():
+            values |= _over(values, found)
+        for each in sorted(self.slices, key=lambda each: each.axis):
+            start = f"by_{each.axis}/{each.name}/"
+            values |= _over(values, {start + key: value for key, value in each.values.items()})
+        return values
+
+    def concerns(self) -> Iterator[Concern]:
+        yield from self._of_roster
+        seen: set[str] = set()
+        for name, (totals, values) in self.whole.items():
+            family = family_named(name, self._families)
+            yield from family.concerns(totals, values) if family else ()
+            present = {key for key, value in values.items() if value is not None}
+            for key in sorted(present & seen):
+                yield Concern(
+                    "own names clash",
+                    f"{key!r} is one value's name, and a stat of another. It is logged for the "
+                    "former. Rename one of them.",
+                )
+            seen |= present
+        if self._too_many_groups:
+            yield Concern(
+                TOO_MANY,
+                f"a step has more than {MOST_GROUPS:,} groups, so the per-group reward keys are "
+                "left out of it. Check that `group_ids` is the same for a prompt's samples.",
+            )
+
+    def _read(
+        self, name: str, tables: Mapping[tuple[str, Label], dict[str, Table]], roster: Roster
+    ) -> None:
+        family = family_named(name, self._families)
+        assert family is not None
+        shows_turns = _shows_turns(tables)
+        for (axis, label), parts in tables.items():
+            totals = family.totals(parts) | {TOO_MANY: axis in self._too_many_groups}
+            if not axis:
+                self.whole[name] = totals, family.values(totals)
+            elif axis != TURNS:
+                names = roster.names_of(axis, label)
+                self.slices.append(SliceReading(name, *names, totals, family.slice_values(totals)))
+            elif shows_turns:
+                turn = "3_plus" if label == 3 else str(label)
+                values = family.slice_values(totals)
+                self.slices.append(SliceReading(name, "turn", turn, totals, values, True))
+
+
+def _shows_turns(tables: Mapping[tuple[str, Label], dict[str, Table]]) -> bool:
+    """They are shown once some sample has several, unless the user has numbered them."""
+    if (TURNS, 1) not in tables or any(axis == "turn" for axis, _ in tables):
+        return False
+    # A state of the first release has tokens whose turns are not known.
+    in_turns = sum(t[""].totals()["tokens"] for (axis, _), t in tables.items() if axis == TURNS)
+    return bool(in_turns == tables["", WHOLE][""].totals()["tokens"])
+
+
+def _over(values: Values, found: Values) -> Values:
+    """An absent value does not hide an earlier one under the same key."""
+    return {key: value for key, value in found.items() if value is not None or key not in values}

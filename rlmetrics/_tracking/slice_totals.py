@@ -1,0 +1,71 @@
+"""A few sums per slice over the whole run, and the summary's table of them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from rlmetrics import _checks
+from rlmetrics._families.reading import SliceReading
+
+SliceTotals: TypeAlias = dict[str, dict[str, dict[str, float]]]
+"""Axis, then slice, then the sums that `_COLUMNS` reads."""
+
+_ROWS_SHOWN = 8
+# Each column's heading, the sum that it shows, what that is divided by, and its format.
+_COLUMNS = (
+    ("samples", "samples", None, ",.0f"),
+    ("length", "generated", "samples", ",.1f"),
+    ("reward", "reward", "rewards", ".3g"),
+    ("KL", "kl", "compared", ".2g"),
+)
+
+
+def add_slices(totals: SliceTotals, slices: Iterable[SliceReading]) -> None:
+    for each in slices:
+        found = each.totals
+        if each.family == "tokens":
+            sums = {"samples": found["samples"], "generated": found["generation"]}
+        elif each.family == "rewards":
+            count, mean, _ = found["reward"].tolist()
+            sums = {"rewards": count, "reward": count * mean}
+        elif each.family == "logprobs" and not each.is_automatic:
+            sums = {"compared": found["tokens"], "kl": found["gen_kl"]}
+        else:
+            continue
+        row = totals.setdefault(each.axis, {}).setdefault(each.name, {})
+        for name, value in sums.items():
+            row[name] = row.get(name, 0.0) + value
+
+
+def checked_slices(state: Any) -> SliceTotals:
+    try:
+        return {
+            str(axis): {
+                str(name): {key: _checks.real("slices", value) for key, value in row.items()}
+                for name, row in rows.items()
+            }
+            for axis, rows in state.items()
+        }
+    except AttributeError:
+        raise ValueError(f"The state's `slices` are damaged: {state!r:.200}.") from None
+
+
+def slice_tables(totals: SliceTotals) -> Iterator[str]:
+    """Yield the lines of one table per axis, with its largest slices."""
+    for axis, rows in totals.items():
+        by_size = sorted(
+            rows, key=lambda name: -(rows[name].get("samples") or rows[name].get("rewards", 0))
+        )
+        shown = sorted(by_size[:_ROWS_SHOWN])
+        columns = [column for column in _COLUMNS if any(column[1] in rows[name] for name in shown)]
+        table = [[f"by {axis}", *(heading for heading, *_ in columns)]]
+        table += [[f"  {name}", *(_cell(rows[name], *c[1:]) for c in columns)] for name in shown]
+        width = max(len(line[0]) for line in table)
+        for name, *cells in table:
+            yield f"  {name:<{width}}" + "".join(f"{cell:>11}" for cell in cells)
+        if len(rows) > len(shown):
+            yield f"    and {len(rows) - len(shown)} smaller ones"
+
+
+def _cell(row: Mapping[str, float], total: str, weight: str | None, form: str) -> str:
+    divisor = 1.0 if weight is None else row.get(weight)
+    return format(row[total] / divisor, form) if total in row and divisor else "-"

@@ -32,8 +32,9 @@ class RLMetricsCallback(_Callback):
 
     It reads the dict that `training_step` returns: `prompt_mask` or `prompt_lengths`,
     `generation_mask` or `generation_lengths`, `env_mask` or `env_lengths`, `truncated`,
-    `trainer_logprobs`, `sampler_logprobs`, `loss_mask`, `policy_lag`, `rewards`, `sample_mask`
-    and `cu_seqlens`. For phases and anything else, use `get_tracker`.
+    `trainer_logprobs`, `sampler_logprobs`, `loss_mask`, `policy_lag`, `rewards`, `reward_parts`,
+    `passed`, `group_ids`, `sample_mask` and `cu_seqlens`. For phases and anything else, use
+    `get_tracker`.
 
     The settings from `prefix` on are `RLTracker`'s.
 
@@ -45,6 +46,8 @@ class RLMetricsCallback(_Callback):
         prog_bar: The keys to show in the progress bar.
         on_mismatch: `"warn"` once per cause, also `"stop"` at a severity of error, or `"ignore"`.
         summary: Print a summary when the fit ends, unless the progress bar is off.
+        by: Entries of the dict to slice by, each with a string or integer per sample.
+        values: Entries to log as own values. A dict maps each name to its stats.
         is_replica: By default, read from the strategy's device mesh.
         on_bad_input: By default `"warn"`. Bad input still raises in the sanity check and in a new
             run's first step, where it is a mistake of set-up.
@@ -60,6 +63,8 @@ class RLMetricsCallback(_Callback):
         prog_bar: Sequence[str] = ("reward", "throughput_per_gpu", "js_divergence_error"),
         on_mismatch: OnMismatch = "warn",
         summary: bool = True,
+        by: Sequence[str] = (),
+        values: Sequence[str] | Mapping[str, Sequence[str]] = (),
         prefix: str = Settings.prefix,
         rename: Mapping[str, str | None] | None = Settings.rename,
         phases: Sequence[str] = Settings.phases,
@@ -78,9 +83,11 @@ class RLMetricsCallback(_Callback):
         compile: bool = Settings.compile,
         clock: Callable[[], float] = Settings.clock,
         on_bad_input: OnBadInput | None = None,
+        max_slices: int = Settings.max_slices,
+        ratio_bounds: Sequence[float] = Settings.ratio_bounds,
     ) -> None:
         self._every_n_steps = _checks.count("every_n_steps", every_n_steps)
-        self._reader = OutputReader(input_names)
+        self._reader = OutputReader(input_names, by, values)
         self._grad_norm = _checks.flag("grad_norm", grad_norm)
         self._summary = _checks.flag("summary", summary)
         self._finds_replicas = is_replica is None
@@ -102,6 +109,8 @@ class RLMetricsCallback(_Callback):
             compile=compile,
             clock=clock,
             on_bad_input="warn" if on_bad_input is None else on_bad_input,
+            max_slices=max_slices,
+            ratio_bounds=ratio_bounds,
         )
         self._run = Run(
             settings,
@@ -109,6 +118,7 @@ class RLMetricsCallback(_Callback):
             on_mismatch=on_mismatch,
             group_size=group_size,
             other_loops=("val", "test"),
+            declared=self._reader.own_values,
         )
         self._prog_bar = self._run.reporter.naming.captions("prog_bar", prog_bar)
         self._saving = Saving(self._run)
@@ -197,6 +207,8 @@ class RLMetricsCallback(_Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._run.mark("other")
+        if pl_module.automatic_optimization and "loss" in self._reader.own_names:
+            outputs = _trainer.with_undivided_loss(trainer, outputs)
         self._read(outputs)
         self._saving.step_is_open = True
         if not pl_module.automatic_optimization or trainer.global_step != self._global_step:

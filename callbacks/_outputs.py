@@ -2,21 +2,26 @@
 
 import difflib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 from rlmetrics import _checks
+from rlmetrics._families.own_values import OWN, OwnFamily, check_name, check_stats, own_family
+from rlmetrics._inputs.own_values import form_of
+from rlmetrics._inputs.slices import MOST_AXES, is_one_label
 from rlmetrics._inputs.tokens import RightPadded
+from rlmetrics._inputs.turns import OneTurn
 from rlmetrics._tracking.refusals import with_outcome
 from rlmetrics._tracking.run import Run
+from rlmetrics.callbacks._extras import REWARD_EXTRAS, fitting_reward_extras, have_one_layout
 
 _PROMPT = ("prompt_mask", "prompt_lengths")
 _GENERATION = ("generation_mask", "generation_lengths")
 _TOKENS = (*_PROMPT, *_GENERATION, "env_mask", "env_lengths", "truncated")
 _LOGPROBS = ("trainer_logprobs", "sampler_logprobs")
 _LAYOUT = ("sample_mask", "cu_seqlens")
-_NAMES = (*_TOKENS, *_LOGPROBS, "loss_mask", "policy_lag", "rewards", *_LAYOUT)
+_NAMES = (*_TOKENS, *_LOGPROBS, "loss_mask", "policy_lag", "rewards", *REWARD_EXTRAS, *_LAYOUT)
 # A family is recorded when the dict has a name from each of its groups.
 _NEEDS = {
     "tokens": (_PROMPT, _GENERATION),
@@ -29,7 +34,12 @@ _LOOKS_LIKE_OURS = re.compile("mask|logp|lengths|rewards")
 class OutputReader:
     """Finds our inputs in a step's output, under their own names or the user's."""
 
-    def __init__(self, input_names: Mapping[str, str] | None) -> None:
+    def __init__(
+        self,
+        input_names: Mapping[str, str] | None,
+        by: Sequence[str],
+        values: Sequence[str] | Mapping[str, Sequence[str]],
+    ) -> None:
         input_names = {} if input_names is None else input_names
         if not isinstance(input_names, Mapping) or not all(
             isinstance(theirs, str) for theirs in input_names.values()
@@ -41,6 +51,11 @@ class OutputReader:
         for ours in input_names:
             _checks.choice("input_names", ours, _NAMES)
         self._names = {name: input_names.get(name, name) for name in _NAMES}
+        self._mapped = set(input_names)
+        self._axes = [check_name("by", axis) for axis in _checks.items("by", by, most=MOST_AXES)]
+        self.own_names = [check_name("values", name) for name in _checks.items("values", values)]
+        stats = values if isinstance(values, Mapping) else dict.fromkeys(values, OwnFamily.stats)
+        self.own_values = [own_family(name, check_stats(stats[name])) for name in self.own_names]
         self._seen: list[str] = []
         self._found: Collection[str] = ()
         self._ever_found: set[str] = set()
@@ -52,7 +67,7 @@ class OutputReader:
             ours: value
             for ours, theirs in self._names.items()
             if (value := outputs.get(theirs)) is not None
-            and (ours == "policy_lag" or not _is_scalar(value))
+            and (ours in ("policy_lag", *REWARD_EXTRAS) or not _is_scalar(value))
         }
         self._seen = [name for name, value in outputs.items() if value is not None]
         self._found = list(found)
@@ -72,20 +87,39 @@ class OutputReader:
             return {name: found[name] for name in names if name in found}
 
         names = {ours: self._names[ours] for ours in found}
+        by = {axis: outputs[axis] for axis in self._axes if outputs.get(axis) is not None}
+        mask_name = next((names[name] for name in ("loss_mask", *_GENERATION) if name in found), "")
         if "tokens" in wanted:
-            run.recorder.record("tokens", pick(*_TOKENS, *_LAYOUT), names)
+            run.recorder.record("tokens", pick(*_TOKENS, *_LAYOUT) | {"by": by}, names)
         if "logprobs" in wanted:
             arguments = pick(*_LOGPROBS, *_LAYOUT, "policy_lag")
             if "cu_seqlens" not in found:  # a packed row has no padded prompts to compare
                 arguments |= pick("prompt_mask")
-            arguments["mask"] = _loss_mask(found)
-            source = next(
-                (names[name] for name in ("loss_mask", *_GENERATION) if name in found), ""
-            )
-            run.recorder.record("logprobs", arguments, names | {"mask": source})
+            arguments |= {"mask": _loss_mask(found), "generation_mask": _turns(found), "by": by}
+            run.recorder.record("logprobs", arguments, names | {"mask": mask_name})
         if "rewards" in wanted:
-            arguments = pick("rewards", "sample_mask") | {"group_size": run.group_size}
-            run.recorder.record("rewards", arguments, names)
+            arguments = pick("rewards", "sample_mask") | self._reward_extras(found, run)
+            group_size = None if "group_ids" in arguments else run.group_size
+            run.recorder.record("rewards", arguments | {"group_size": group_size, "by": by}, names)
+        for family in self.own_values:
+            if outputs.get(family.key) is not None and family.name not in skip:
+                arguments = _own_arguments(outputs[family.key], found, by)
+                own_names = names | {"values": family.key, "mask": mask_name}
+                run.recorder.record(
+                    OWN, arguments | {"name": family.key, "stats": family.stats}, own_names
+                )
+
+    def _reward_extras(self, found: Mapping[str, Any], run: Run) -> dict[str, Any]:
+        # Beside `group_size`, reading these unasked would change an earlier program's numbers.
+        unasked = {"group_ids", "passed"} - self._mapped if run.group_size else ()
+        extras = {
+            name: found[name] for name in REWARD_EXTRAS if name in found and name not in unasked
+        }
+
+        def ignore(name: str, why: str) -> None:
+            run.recorder.notify(f"{self._names[name]!r} in the step's dict is ignored. {why}")
+
+        return fitting_reward_extras(found["rewards"], extras, ignore) if extras else {}
 
     def complaint(self, hook: str, recorded: Collection[str]) -> str | None:
         """Say what the hook's last output lacked, given the families that were recorded."""
@@ -105,6 +139,9 @@ class OutputReader:
                 names = [self._names[name] for name in lacks[0]]
                 if len(lacks) < len(groups) or self._seems_meant(lacks[0]):
                     problems.append(f"{family} are not recorded: there is no {' or '.join(names)}.")
+        if hook == "training_step":
+            absent = [name for name in (*self._axes, *self.own_names) if name not in self._seen]
+            problems += [f"{name!r}, from `by` or `values`, is not there." for name in absent]
         has_other_mask = any("mask" in name for name in self._unread)
         if not self._lacks("logprobs") and not self._is_masked and has_other_mask:
             problems.append("log-probs are compared with their padding: there is no loss_mask.")
@@ -117,7 +154,11 @@ class OutputReader:
 
     @property
     def _unread(self) -> list[str]:
-        return [str(name) for name in self._seen if name not in self._names.values()]
+        return [
+            str(name)
+            for name in self._seen
+            if name not in (*self._names.values(), *self._axes, *self.own_names)
+        ]
 
     def _seems_meant(self, names: tuple[str, ...]) -> bool:
         """Whether one of the names was mapped by the user, or nearly spelt, as `reward` is."""
@@ -153,3 +194,26 @@ def _loss_mask(found: Mapping[str, Any]) -> Any:
     if mask is not None or "generation_lengths" not in found or "cu_seqlens" in found:
         return mask
     return RightPadded(found["generation_lengths"])
+
+
+def _turns(found: Mapping[str, Any]) -> Any:
+    """A loss mask's holes are no turns, so they come from a generation mask of its shape."""
+    if "loss_mask" not in found:
+        return None if "generation_mask" in found else OneTurn()
+    generated = found.get("generation_mask")
+    fits = generated is not None and have_one_layout(generated, found["loss_mask"])
+    return generated if fits else OneTurn()
+
+
+def _own_arguments(values: Any, found: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
+    """Pass on only those of the dict's masks and axes that go with the value's form."""
+    form = form_of(values, found.get("cu_seqlens"))
+    if form == "scalar":
+        return {
+            "values": values,
+            "by": {a: label for a, label in by.items() if is_one_label(label)},
+        }
+    arguments = {"values": values, "by": by, "sample_mask": found.get("sample_mask")}
+    if form == "per token":
+        arguments |= {"mask": _loss_mask(found), "cu_seqlens": found.get("cu_seqlens")}
+    return arguments

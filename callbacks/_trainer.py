@@ -101,3 +101,10 @@ def evaluation_dataloaders(trainer: Any) -> int:
 def is_resumed(trainer: Any) -> bool:
     """Whether the fit goes on from a checkpoint, or from an earlier call of `fit`."""
     return trainer.ckpt_path is not None or trainer.global_step > 0 or logger_step(trainer) > 0
+
+
+def with_undivided_loss(trainer: Any, outputs: Any) -> Any:
+    """Lightning hands callbacks the loss after dividing it by the batches that it accumulates."""
+    if not isinstance(outputs, Mapping) or outputs.get("loss") is None:
+        return outputs
+    return {**outputs, "loss": outputs["loss"].float() * trainer.accumulate_grad_batches}

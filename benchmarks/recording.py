@@ -21,7 +21,7 @@ MISMATCH_TARGETS = [
 ]
 
 
-def rollout(rows: int, length: int, device: str = "cpu") -> dict[str, Tensor]:
+def rollout(rows: int, length: int, device: str = "cpu") -> dict[str, Any]:
     """Arguments that turn every mismatch key on. Rows are a quarter full to full."""
     sampler = -(1.2 * torch.randn(rows, length)).square()
     inputs = {

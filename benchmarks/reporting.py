@@ -16,7 +16,6 @@ from torchmetrics import MeanMetric, MetricCollection
 import rlmetrics
 from benchmarks.measure import medians, quieten, seconds, show, show_speedup
 from benchmarks.recording import rollout
-from rlmetrics._tracking.report import Report
 from rlmetrics._transport import FIRST_ENVELOPE
 
 VALUES = 40
@@ -101,9 +100,7 @@ def many_ranks(ranks: int = 4096) -> None:
     envelopes[:, : len(message)] = np.frombuffer(message, dtype=np.uint8)
 
     def reduce() -> object:
-        report = Report(
-            loop.reporter.settings, *exchange.reduce(envelopes, loops=1), loop.reporter.roster
-        )
+        report = loop.reporter.close_step(*exchange.reduce(envelopes, loops=1))
         return report.values, report.diagnosis
 
     (median,) = medians(reduce, rounds=15)

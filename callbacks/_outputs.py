@@ -101,12 +101,12 @@ class OutputReader:
             arguments = pick("rewards", "sample_mask") | self._reward_extras(found, run)
             group_size = None if "group_ids" in arguments else run.group_size
             run.recorder.record("rewards", arguments | {"group_size": group_size, "by": by}, names)
-        for family in self.own_values:
-            if outputs.get(family.key) is not None and family.name not in skip:
-                arguments = _own_arguments(outputs[family.key], found, by)
-                own_names = names | {"values": family.key, "mask": mask_name}
+        for own in self.own_values:
+            if outputs.get(own.key) is not None and own.name not in skip:
+                arguments = _own_arguments(outputs[own.key], found, by)
+                own_names = names | {"values": own.key, "mask": mask_name}
                 run.recorder.record(
-                    OWN, arguments | {"name": family.key, "stats": family.stats}, own_names
+                    OWN, arguments | {"name": own.key, "stats": own.stats}, own_names
                 )
 
     def _reward_extras(self, found: Mapping[str, Any], run: Run) -> dict[str, Any]:

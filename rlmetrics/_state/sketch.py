@@ -77,6 +77,7 @@ class Sketch:
             return 0.0
         centre = math.pow(_GROWTH, steps + self._first - 1)
         if self.whole:  # a bucket below 50 holds one whole number at most, which is then exact
-            low, high = math.ceil(centre / _GROWTH**0.5), math.floor(centre * _GROWTH**0.5)
+            reach = math.sqrt(_GROWTH)
+            low, high = math.ceil(centre / reach), math.floor(centre * reach)
             return 2 * low * high / (low + high)
         return math.copysign(centre, item - self._zero)

@@ -74,7 +74,7 @@ class Reporter:
                 recorder.reopen(closed)
             raise
         try:
-            reports = [self._close(snapshot) for snapshot in merged]
+            reports = [self.close_step(snapshot) for snapshot in merged]
             for report in reports:
                 for concern in report.concerns():
                     self.warn(*concern)
@@ -110,7 +110,8 @@ class Reporter:
         totals = RunTotals.from_state(state)
         self.totals, self.roster = totals, self.roster.with_state(state.get("names", ()))
 
-    def _close(self, step: Snapshot) -> Report:
+    def close_step(self, step: Snapshot) -> Report:
+        """Turn the merged snapshot of all ranks into a report."""
         step = with_trained_load(refusals.faults_as_notices(step))
         self.roster, step = close_step(step, self.settings.families, self.roster)
         return Report(self.settings, step, self.roster)

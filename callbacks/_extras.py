@@ -19,20 +19,22 @@ REWARD_EXTRAS = {"group_ids": "group_ids", "reward_parts": "parts", "passed": "p
 
 def fitting_reward_extras(
     rewards: Any, extras: Mapping[str, Any], ignore: Callable[[str, str], None]
-) -> dict[str, Any]:
-    """Return the extras that fit as arguments, and call `ignore(name, why)` for the others."""
+) -> list[str]:
+    """Name the extras that fit, and call `ignore(name, why)` for the others."""
+    if not extras:
+        return []
     try:
         values = to_tensor("rewards", rewards)
     except TypeError:
-        return {}  # the call itself is refused
-    fitting = {}
+        return []  # the call itself is refused
+    fitting = []
     for name, value in extras.items() if values.ndim == 1 else ():
         try:
             _try_reading(values, REWARD_EXTRAS[name], value)
         except (TypeError, ValueError) as error:
             ignore(name, str(error))
         else:
-            fitting[REWARD_EXTRAS[name]] = value
+            fitting.append(name)
     return fitting
 
 

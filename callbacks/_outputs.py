@@ -58,6 +58,8 @@ class OutputReader:
         self.own_values = [own_family(name, check_stats(stats[name])) for name in self.own_names]
         self._seen: list[str] = []
         self._found: Collection[str] = ()
+        self._fitting_extras: set[str] = set()
+        self._entries: list[Any] = []
         self._ever_found: set[str] = set()
 
     def record(self, outputs: Any, run: Run, skip: Collection[str]) -> None:
@@ -70,7 +72,7 @@ class OutputReader:
             and (ours in ("policy_lag", *REWARD_EXTRAS) or not _is_scalar(value))
         }
         self._seen = [name for name, value in outputs.items() if value is not None]
-        self._found = list(found)
+        self._found, self._entries = list(found), list(outputs)
         turned_none = {
             ours for ours in self._ever_found if outputs.get(self._names[ours], ...) is None
         }
@@ -119,7 +121,10 @@ class OutputReader:
         def ignore(name: str, why: str) -> None:
             run.recorder.notify(f"{self._names[name]!r} in the step's dict is ignored. {why}")
 
-        return fitting_reward_extras(found["rewards"], extras, ignore) if extras else {}
+        # An entry that has fitted once is ours. Going on without it would change pass@k.
+        untried = {n: value for n, value in extras.items() if n not in self._fitting_extras}
+        self._fitting_extras.update(fitting_reward_extras(found["rewards"], untried, ignore))
+        return {REWARD_EXTRAS[n]: value for n, value in extras.items() if n in self._fitting_extras}
 
     def complaint(self, hook: str, recorded: Collection[str]) -> str | None:
         """Say what the hook's last output lacked, given the families that were recorded."""
@@ -140,7 +145,7 @@ class OutputReader:
                 if len(lacks) < len(groups) or self._seems_meant(lacks[0]):
                     problems.append(f"{family} are not recorded: there is no {' or '.join(names)}.")
         if hook == "training_step":
-            absent = [name for name in (*self._axes, *self.own_names) if name not in self._seen]
+            absent = [name for name in (*self._axes, *self.own_names) if name not in self._entries]
             problems += [f"{name!r}, from `by` or `values`, is not there." for name in absent]
         has_other_mask = any("mask" in name for name in self._unread)
         if not self._lacks("logprobs") and not self._is_masked and has_other_mask:

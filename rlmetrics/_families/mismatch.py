@@ -16,7 +16,7 @@ from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.logprobs import LogprobBatch, read_logprobs
 from rlmetrics._inputs.masks import has_padding
 from rlmetrics._inputs.slices import Slices
-from rlmetrics._inputs.turns import number_turns
+from rlmetrics._inputs.turns import Turns, number_turns
 from rlmetrics._kernels.evidence import EVIDENCE, GAP_TABLE, evidence_sums
 from rlmetrics._kernels.histograms import JS_BINS, js_of_worst
 from rlmetrics._kernels.mismatch import SLICED, SUMS, TURN_SLICES, MismatchSums, mismatch_sums
@@ -91,10 +91,12 @@ class MismatchFamily(Family):
             turns = None
             if batch.generation_mask is not None:
                 turns = number_turns(batch.generation_mask, samples)
-            added, evidence = self._reduce(batch, padded, None if turns is None else turns[0])
+            added, evidence = self._reduce(
+                batch, padded, None if turns is None else turns.per_token
+            )
             found |= added.whole | evidence
             per_sample |= added.per_sample
-            parts.append(self._turns_part(found, added, None if turns is None else turns[1], batch))
+            parts.append(self._turns_part(found, added, turns, batch))
         parts.append(self._main_part(found, samples.device))
         if slices:
             parts += self._slice_parts(slices, per_sample)
@@ -124,19 +126,30 @@ class MismatchFamily(Family):
         self,
         found: dict[str, Tensor],
         added: MismatchSums,
-        turns: Tensor | None,
+        turns: Turns | None,
         batch: LogprobBatch,
     ) -> Part:
-        """A sample, and its lag, count in each turn that it has. `turns` counts them per sample."""
+        """A sample counts in each turn that it has, with its lag there."""
         name, layout = TableName(self.name, axis=TURNS), self.slice_layout
         device, keep, lags = batch.samples.device, batch.samples.keep, batch.lags
         if turns is None:
             return Part(name, layout, layout.pack(found, device)[None], Labels((0,)))
-        has_turn = turns.maximum(keep.long()) > torch.arange(TURN_SLICES, device=device)[:, None]
+        has_turn = (
+            turns.per_sample.maximum(keep.long())
+            > torch.arange(TURN_SLICES, device=device)[:, None]
+        )
         per_turn = added.per_turn | {"samples": has_turn.sum(1)}
         if lags is not None:
-            per_turn["lag"] = (has_turn * lags.mean).sum(1)
-            per_turn["lag_samples"] = (has_turn & lags.known).sum(1)
+            known, means = has_turn & lags.known, lags.mean
+            if lags.per_token is not None:
+                lag, counted = lags.per_token
+                turn = turns.per_token.clamp(max=TURN_SLICES - 1)
+                moments = [
+                    batch.samples.moments(lag, counted & (turn == t)) for t in range(TURN_SLICES)
+                ]
+                counts, means, _ = torch.stack(moments).unbind(-1)
+                known = counts > 0
+            per_turn |= {"lag": (known * means).sum(1), "lag_samples": known.sum(1)}
         rows = layout.pack(per_turn, device, (TURN_SLICES,))
         return Part(name, layout, rows, _ALL_TURNS)
 

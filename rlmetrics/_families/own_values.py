@@ -146,6 +146,7 @@ class OwnFamily(Family):
             low, high = extreme(totals["smallest"]), extreme(totals["largest"])
             found |= {"sum": Amount(totals["total"]), "count": Count(count), "min": low}
             found |= {"max": high, "std": 0.0 if count and low == high else std}
+            found |= {"p0": low, "p100": high}
             for stat in totals["stats"].keys() - found.keys():
                 estimate = _SKETCH.quantile(totals[SKETCH], Fraction(stat[1:]) / 100, count)
                 if estimate is not None:

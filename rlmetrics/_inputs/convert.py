@@ -35,6 +35,8 @@ def to_tensor(name: str, value: Any) -> Tensor:
         if isinstance(items, list | tuple) and items and all(map(torch.is_tensor, items)):
             stacked = torch.stack(list(items))
             return stacked.long() if stacked.dtype in _WIDE_UNSIGNED else stacked.detach()
+        if getattr(getattr(items, "dtype", None), "kind", None) == "m":  # durations, in any unit
+            items = np.asarray(items) / np.timedelta64(1, "s")
         if isinstance(items, np.ma.MaskedArray):
             items = np.ma.filled(items.astype(np.float64), np.nan)
         kind = items.dtype.kind if isinstance(items, np.ndarray) else "O"
@@ -47,6 +49,15 @@ def to_tensor(name: str, value: Any) -> Tensor:
             f"`{name}` must be a tensor, a NumPy array or lists of numbers; this "
             f"{type(value).__name__} could not be read as one: {error}"
         ) from None
+
+
+def to_list(column: Any) -> Any:
+    """List an array's or a column's items, with `None` for its nulls and its masked entries."""
+    if hasattr(column, "to_pylist"):
+        return column.to_pylist()
+    if hasattr(column, "isna") and getattr(column, "ndim", None) == 1:
+        return [None if null else x for x, null in zip(column.tolist(), column.isna(), strict=True)]
+    return column.tolist() if hasattr(column, "tolist") else from_column(column)
 
 
 def from_column(value: Any) -> Any:

@@ -16,11 +16,15 @@ from rlmetrics._inputs.turns import OneTurn
 
 
 class Lags(NamedTuple):
-    """One entry per sample. `mean` is 0 and `largest` is -inf where the lag is not known."""
+    """One entry per sample. `mean` is 0 and `largest` is -inf where the lag is not known.
+
+    `per_token` has the lags and which of them count, if they came that way.
+    """
 
     known: Tensor
     mean: Tensor
     largest: Tensor
+    per_token: tuple[Tensor, Tensor] | None = None
 
 
 class LogprobBatch(NamedTuple):
@@ -91,7 +95,7 @@ def _per_token_lags(lag: Tensor, selected: Tensor, samples: Samples) -> Lags:
     samples.refuse_if("policy_lag", (_is_bad(lag) & selected).any())
     known = selected & (lag == lag)
     count, mean, _ = samples.moments(lag, known).unbind(-1)
-    return Lags(count > 0, mean, samples.largest(lag, known))
+    return Lags(count > 0, mean, samples.largest(lag, known), (lag, known))
 
 
 def _is_bad(lag: Tensor) -> Tensor:

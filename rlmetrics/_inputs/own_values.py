@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlmetrics._devices import common_device, move
-from rlmetrics._inputs.convert import from_column, to_tensor
+from rlmetrics._inputs.convert import from_column, to_list, to_tensor
 from rlmetrics._inputs.ragged import Ragged
 from rlmetrics._inputs.rows import is_row, to_rows
 from rlmetrics._inputs.samples import Samples
@@ -72,8 +72,13 @@ def _one_per_sample(values: Tensor, mask: Any, sample_mask: Any) -> TokenBatch:
 
 
 def _items(values: Any) -> Any:
-    is_objects = isinstance(values, np.ndarray) and values.dtype == object
-    return values.tolist() if is_objects else from_column(values)
+    """List what may hold nulls: objects, a masked array, an Arrow or a nullable pandas column."""
+    dtype = getattr(values, "dtype", None)
+    is_array = isinstance(values, np.ndarray) and values.ndim > 0
+    may_hold_nulls = is_array and (dtype == np.dtype(object) or np.ma.isMaskedArray(values))
+    if may_hold_nulls or hasattr(dtype, "na_value") or getattr(values, "null_count", 0):
+        return to_list(values)
+    return from_column(values)
 
 
 def _mark_missing(values: Any) -> tuple[Any, bool, list[bool]]:

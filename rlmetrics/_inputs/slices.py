@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from numbers import Integral
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlmetrics._devices import move, state_device
-from rlmetrics._inputs.convert import from_column, to_tensor
+from rlmetrics._inputs.convert import to_list, to_tensor
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._state.encoding import digest
 from rlmetrics._state.layout import Layout
@@ -60,7 +62,7 @@ class Slices:
 
 
 def is_one_label(value: Any) -> bool:
-    return isinstance(value, str | Integral) or getattr(value, "ndim", None) == 0
+    return isinstance(value, str | Integral | Enum | UUID) or getattr(value, "ndim", None) == 0
 
 
 def read_labels(name: str, value: Any, samples: Samples) -> Labels:
@@ -80,12 +82,12 @@ def read_labels(name: str, value: Any, samples: Samples) -> Labels:
     if is_one_label(value):
         return Labels((_label(name, value),))
 
-    items = from_column(value)
-    items = items.tolist() if hasattr(items, "tolist") else items
-    items = items.to_pylist() if hasattr(items, "to_pylist") else items
+    items = to_list(value)
     if not isinstance(items, list | tuple):
         raise TypeError(f"`{name}` must hold strings or integers, got a {type(value).__name__}.")
     _require_one_each(name, (len(items),), samples)
+    if hasattr(value, "isna") and None in items:  # pandas holds integers with gaps as floats
+        items = [int(x) if isinstance(x, float) and x.is_integer() else x for x in items]
     if not set(map(type, items)) <= {str, int, type(None)}:
         items = [_label(name, item) for item in items]
     numbers: dict[Label, int] = {}
@@ -126,8 +128,10 @@ def _require_one_each(name: str, shape: tuple[int, ...], samples: Samples) -> No
 def _label(name: str, value: Any) -> Label:
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
         value = value.item()
-    if isinstance(value, str):
-        return _shortened("".join(value))  # a plain str, also from an enum
+    if isinstance(value, Enum):
+        value = value.value if isinstance(value.value, str | int) else value.name
+    if isinstance(value, str | UUID):
+        return _shortened(str(value))
     if isinstance(value, Integral):
         return int(value) if int(value).bit_length() <= 256 else _shortened(hex(value))
     if value is None or (isinstance(value, float) and math.isnan(value)):

@@ -1,5 +1,7 @@
 """Turns: the runs of ones in a generation mask."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,11 @@ class OneTurn:
     """Stands for a generation mask that an adapter does not have: no hole in `mask` is a turn."""
 
 
+class Turns(NamedTuple):
+    per_token: Tensor  # its turn, from 0
+    per_sample: Tensor  # its number of turns
+
+
 def count_turns(mask: Mask, samples: Samples) -> Tensor:
     """Count each sample's turns."""
     if isinstance(mask, Tensor):
@@ -19,11 +26,8 @@ def count_turns(mask: Mask, samples: Samples) -> Tensor:
     return torch.zeros_like(mask.counts).scatter_add_(0, mask.rows, starts.long())
 
 
-def number_turns(mask: Tensor, samples: Samples) -> tuple[Tensor, Tensor] | None:
-    """Return each token's turn, from 0, and each sample's number of turns.
-
-    On a CPU, where looking costs no wait, it returns `None` if no sample has several.
-    """
+def number_turns(mask: Tensor, samples: Samples) -> Turns | None:
+    """On a CPU, where looking costs no wait, it returns `None` if no sample has several turns."""
     starts = _starts(mask, samples.segments)
     # This count and maximum are several times faster than a sum of bools per row.
     has_rows = mask.is_cpu and samples.segments is None
@@ -35,7 +39,7 @@ def number_turns(mask: Tensor, samples: Samples) -> tuple[Tensor, Tensor] | None
     begun = starts.cumsum(1, dtype=torch.int32)
     if samples.segments is not None:
         begun -= samples.per_token(turns.cumsum(0) - turns)
-    return begun.sub_(1).clamp_(min=0), turns
+    return Turns(begun.sub_(1).clamp_(min=0), turns)
 
 
 def _starts(mask: Tensor, segments: Tensor | None) -> Tensor:

@@ -119,6 +119,13 @@ def test_beside_group_size_ids_and_verdicts_are_read_only_if_asked_for(asked, ex
     assert logger.column("train/pass_at_1") == [pytest.approx(expected)]
 
 
+def test_verdicts_that_stop_fitting_cost_the_call_and_give_no_other_pass_rate():
+    module = Scripted(lambda _, last: BATCH | {"passed": [True, False, False, last or None]})
+    with pytest.warns(UserWarning, match="`passed`"):
+        logger = fit([1, 0], module=module).logger
+    assert (logger.column("train/pass_at_1"), logger.steps("train/refused_calls")) == ([0.5], [1])
+
+
 def test_a_generation_mask_of_another_shape_gives_the_mismatch_no_turns():
     outputs = BATCH | {"generation_mask": torch.ones(4, 9)}
     (row,) = fit([0], module=returning(outputs)).logger.rows

@@ -1,6 +1,8 @@
 """Small dashboards with known answers."""
 
+import enum
 import math
+import uuid
 
 import numpy as np
 import pytest
@@ -100,6 +102,25 @@ def test_a_lag_per_token_and_an_unknown_one():
     assert picked(found, *keys) == [2, 2, 20]
 
 
+def test_a_lag_per_token_counts_in_its_own_turn():
+    logprobs, mask = -torch.ones(2, 5), [[1, 1, 0, 1, 1], [1, 1, 1, 0, 0]]
+    lag = [[4, 4, 0, 0, 0], [0] * 5]
+    found = computed(LogprobMismatch(), logprobs, logprobs, mask, policy_lag=lag)
+    assert [found[f"{at}policy_lag_mean"] for at in ("", "by_turn/0/", "by_turn/1/")] == [1, 2, 0]
+
+
+def test_columns_enums_and_uuids_as_people_hold_them():
+    pandas = pytest.importorskip("pandas")
+    kinds, tracker = enum.Enum("Kind", {"MATH": "math", "CODE": 1.5}), RLTracker(prefix="")
+    by = {"kind": [kinds.MATH, kinds.CODE, None], "level": pandas.Series([1, None, 1])}
+    tracker.record("x", pandas.Series([1, 3, None], dtype="Int64"), by=by)
+    tracker.record("wait", pandas.Series(pandas.to_timedelta([1000, 3000], unit="ms")))
+    tracker.record_rewards([0, 1, 1], group_ids=[uuid.UUID(int=i) for i in (0, 1, 0)])
+    logs = tracker.step()
+    keys = "x", "x_invalid", "by_kind/math/x", "by_kind/CODE/x", "by_level/1/x", "wait", "pass_at_1"
+    assert picked(logs, *keys) == [2, None, 1, 3, 1, 2, 0.75]
+
+
 def test_means_that_were_already_taken():
     tracker = RLTracker(prefix="")
     for mean, tokens in ((1.0, 1), (0.0, 9), (math.nan, 0)):
@@ -122,7 +143,7 @@ def test_quantiles_hold_over_their_whole_range(sign):
     sizes = np.geomspace(1e-9, 1e12, 300)
     for size in sizes:
         values = [-1e13, sign * size, 1e13]
-        found = computed(MaskedStats(("p50", "p100")), values)
+        found = computed(MaskedStats(("p50", "p99")), values)
         assert found == {"p50": pytest.approx(sign * size, rel=0.01, abs=0)}
     assert computed(MaskedStats(("p50",)), [-1, 0, 1]) == {"p50": 0}
 

@@ -1,4 +1,4 @@
-"""The two formulas of GRPO, shared by the examples."""
+"""The formulas of GRPO, shared by the examples."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,16 @@ def group_advantages(rewards: Tensor, group_size: int) -> Tensor:
     groups = rewards.view(-1, group_size)
     centred = groups - groups.mean(1, keepdim=True)
     return (centred / (groups.std(1, keepdim=True) + 1e-4)).flatten()
+
+
+def advantages_by_id(rewards: Tensor, group_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for groups of any size and order, and whether each sample's group has variance."""
+    peers = group_ids[:, None] == group_ids
+    sizes = peers.sum(1)
+    gaps = (rewards[:, None] - rewards) * peers  # exactly 0 in a group of equal rewards
+    centred = gaps.sum(1) / sizes
+    variance = (centred.square() * peers).sum(1) / (sizes - 1).clamp(min=1)
+    return centred / (variance.sqrt() + 1e-4), gaps.any(1)
 
 
 def clipped_loss(

@@ -65,12 +65,21 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int = 48, layers: int = 2, heads: int = 4) -> None:
+    def __init__(
+        self,
+        width: int = 48,
+        layers: int = 2,
+        heads: int = 4,
+        inputs: int = SEPARATOR + 1,
+        outputs: int = EOS + 1,
+        length: int = LONGEST + 1 + MAX_NEW_TOKENS,
+    ) -> None:
+        """It reads up to `length` ids below `inputs`, and writes those below `outputs`."""
         super().__init__()
-        self.tokens = nn.Embedding(SEPARATOR + 1, width)
-        self.positions = nn.Embedding(LONGEST + 1 + MAX_NEW_TOKENS, width)
+        self.tokens = nn.Embedding(inputs, width)
+        self.positions = nn.Embedding(length, width)
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, EOS + 1))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
         nn.init.normal_(self.tokens.weight, std=0.3)
         nn.init.normal_(self.positions.weight, std=0.3)
 

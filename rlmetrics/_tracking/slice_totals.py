@@ -57,7 +57,7 @@ def slice_tables(totals: SliceTotals) -> Iterator[str]:
         )
         shown = sorted(by_size[:_ROWS_SHOWN])
         columns = [column for column in _COLUMNS if any(column[1] in rows[name] for name in shown)]
-        table = [[f"by {axis}", *(heading for heading, *_ in columns)]]
+        table = [[f"by {axis}, whole run", *(heading for heading, *_ in columns)]]
         table += [[f"  {name}", *(_cell(rows[name], *c[1:]) for c in columns)] for name in shown]
         width = max(len(line[0]) for line in table)
         for name, *cells in table:

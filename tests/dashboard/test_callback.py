@@ -63,9 +63,9 @@ def test_every_loop_gets_the_keys_and_a_checkpoint_can_follow_one(tmp_path):
     for loop in ("train", "val", "test"):
         assert {key: logged[f"{loop}/{key}"] for key in EXPECTED} == pytest.approx(EXPECTED)
     assert callback.tracker.summary().splitlines()[-3:] == [
-        "  by env    samples     length     reward         KL",
-        "    code          2        2.5        0.1          0",
-        "    math          2        4.0        0.6          0",
+        "  by env, whole run    samples     length     reward         KL",
+        "    code                     2        2.5        0.1          0",
+        "    math                     2        4.0        0.6          0",
     ]
 
 

@@ -12,6 +12,7 @@ _HOOKS = {
     "log": ("logs",),
     "evaluate": (),
     "_save_checkpoint": (),
+    "_set_signature_columns_if_needed": (),
     "_generate": ("prompts",),
     "_generate_and_score_completions": ("inputs",),
     "_calculate_rewards": ("inputs",),
@@ -20,7 +21,14 @@ _HOOKS = {
 }
 _GENERATE_RETURNS = ["prompt_ids", "completion_ids", "tool_mask"]
 _USAGE = "RLMetricsMixin goes before GRPOTrainer: `class Trainer(RLMetricsMixin, GRPOTrainer)`."
-_ATTRIBUTES = ("eos_token_ids", "reward_weights", "num_generations", "_tokenizer")
+_ATTRIBUTES = (
+    "eos_token_ids",
+    "reward_weights",
+    "reward_func_names",
+    "num_generations",
+    "_tokenizer",
+    "_signature_columns",
+)
 
 
 def _incompatible(problem: str) -> RuntimeError:

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from rlmetrics._devices import move
+from rlmetrics._state.measurement import Labels
 from rlmetrics._tracking.run import Run
 from rlmetrics._tracking.settings import Settings
 from rlmetrics._tracking.tracker import RLTracker
+from rlmetrics.callbacks._trl_columns import Columns
+from rlmetrics.callbacks._trl_parts import part_names
 
 try:
     from transformers import TrainerCallback
@@ -33,6 +36,8 @@ else:
 _STATE_KEY = "rlmetrics"
 # TRL gathers inside its generation hook, so every rank's generation time is the slowest one's.
 _BLIND_KEYS = {"generation_time_imbalance": None, "slowest_generation_rank": None}
+# Tool masks are counted before TRL pads, sorts and trims its batches, so they tell nothing of that.
+_BLIND_KEYS["padding_fraction"] = None
 
 
 class RLMetricsMixin(_Trainer):  # type: ignore[misc]
@@ -41,7 +46,8 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
     Use it as `class Trainer(RLMetricsMixin, GRPOTrainer)`.
 
     Args:
-        rlmetrics_settings: Settings of `RLTracker`, and `on_mismatch`.
+        rlmetrics_settings: Settings of `RLTracker`, `on_mismatch`, and `by`: a list of the
+            dataset's columns to slice by.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -52,7 +58,11 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         self, *args: Any, rlmetrics_settings: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         check_hooks(type(self), RLMetricsMixin)
-        self._rl_run = _make_run(rlmetrics_settings or {})
+        settings = dict(rlmetrics_settings or {})
+        self._rl_columns = Columns(settings.pop("by", None))
+        self._rl_run = _make_run(settings)
+        self._rl_spared_columns: list[str] = []
+        self._rl_rollouts = 0
         self._rl_evaluating = False
         self._rl_unscored_batches = 0
         self._rl_loss_logprobs: list[Tensor] | None = None
@@ -81,6 +91,7 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
             self._rl_evaluating = was_evaluating
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs, by = self._rl_columns.detach(inputs)
         if not self._rl_is_training or not self._rl_unscored_batches:
             return super().compute_loss(model, inputs, *args, **kwargs)
         self._rl_unscored_batches -= 1
@@ -90,7 +101,7 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         finally:
             self._rl_loss_logprobs = None
         if logprobs:
-            self._rl_compare(logprobs[0], inputs)
+            self._rl_compare(logprobs[0], inputs, by)
         return loss
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
@@ -98,17 +109,36 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         with self._rl_run.paused():
             return super()._save_checkpoint(*args, **kwargs)
 
-    def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> Any:
+    def _set_signature_columns_if_needed(self) -> None:
+        """Spare the columns of `by` from `remove_unused_columns`, until they have been read."""
+        super()._set_signature_columns_if_needed()
+        kept: list[str] = self._signature_columns  # type: ignore[has-type]
+        if spared := [name for name in self._rl_columns.names if name not in kept]:
+            self._rl_spared_columns = spared
+            self._signature_columns = [*kept, *spared]
+
+    def _generate_and_score_completions(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._rl_is_training:
+            with self._rl_run.harmless("reading the columns of `by`"):
+                self._rl_columns.read(inputs, self._rl_run.recorder)
+        if self.args.remove_unused_columns and (spared := self._rl_spared_columns):
+            # Reward functions and environments get every column, and might act on these.
+            inputs = [{k: v for k, v in row.items() if k not in spared} for row in inputs]
         # Without its inner phases, generation and reward, this hook is mostly scoring.
         with self._rl_run.phase("logprobs"):
-            batch = super()._generate_and_score_completions(*args, **kwargs)
+            batch = super()._generate_and_score_completions(inputs, *args, **kwargs)
         if self._rl_is_training and batch.get("sampling_per_token_logps") is not None:
+            device = batch["completion_mask"].device
             if batch.get("old_per_token_logps") is not None:
-                self._rl_compare(batch["old_per_token_logps"], batch)
+                with self._rl_run.harmless("comparing the log-probs"):
+                    by = self._rl_columns.labels(device)
+                    self._rl_compare(batch["old_per_token_logps"], batch, by)
             else:
                 # TRL skips scoring when no update comes between generation and loss. The loss's
                 # own log-probs then serve, on its first pass over the rollout.
                 self._rl_unscored_batches = self.args.steps_per_generation
+                with self._rl_run.harmless("labelling the rollout's rows"):
+                    self._rl_columns.attach(batch, device)
         return batch
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -123,8 +153,8 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         with self._rl_run.phase("reward"):
             per_function = super()._calculate_rewards(*args, **kwargs)
-        # Every rank gets all ranks' rewards, and a group may span ranks. One records them whole.
-        if self._rl_is_training and self.accelerator.is_main_process:
+        if self._rl_is_training:
+            self._rl_rollouts += 1
             with self._rl_run.harmless("reading the rewards"):
                 self._rl_record_rewards(per_function)
         return per_function
@@ -145,24 +175,48 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         stops = {*self.eos_token_ids, self._tokenizer.pad_token_id}
         self.rl_tracker.record_tokens(
             prompt_lengths=[len(ids) for ids in prompts],
-            generation_lengths=written,
+            generation_lengths=written if tool_masks is None else None,
+            generation_mask=tool_masks,  # only a mask shows the turns
             env_lengths=[total - own for total, own in zip(lengths, written, strict=True)],
             truncated=[len(ids) > 0 and int(ids[-1]) not in stops for ids in completions],
+            by=self._rl_columns.labels(),
         )
 
     def _rl_record_rewards(self, per_function: Tensor) -> None:
+        """Every rank gets all ranks' rewards, and a group may span ranks."""
+        arguments: dict[str, Any]
+        if self._rl_columns.names:
+            # A rank knows only its own rows' columns, so it records those, and ids join the groups.
+            count = len(per_function) // self.accelerator.num_processes
+            start = self.accelerator.process_index * count
+            per_function = per_function[start : start + count]
+            groups = (row // self.num_generations for row in range(start, start + count))
+            arguments = {
+                "group_ids": [f"rollout {self._rl_rollouts}, group {group}" for group in groups],
+                "by": self._rl_columns.labels(per_function.device),
+            }
+        elif self.accelerator.is_main_process:
+            arguments = {"group_size": self.num_generations}
+        else:
+            return
         rewards = (per_function * move(self.reward_weights, per_function.device)).nansum(1)
         rewards = rewards.masked_fill(per_function.isnan().all(1), torch.nan)
-        self.rl_tracker.record_rewards(rewards, group_size=self.num_generations)
+        parts = dict(zip(part_names(self.reward_func_names), per_function.unbind(1), strict=False))
+        self.rl_tracker.record_rewards(rewards, parts=parts, **arguments)
 
-    def _rl_compare(self, trainer_logprobs: Tensor, batch: Mapping[str, Tensor]) -> None:
+    def _rl_compare(
+        self, trainer_logprobs: Tensor, batch: Mapping[str, Tensor], by: Mapping[str, Labels]
+    ) -> None:
         with self._rl_run.harmless("comparing the log-probs"):
             mask = batch["completion_mask"]
+            mask = mask * batch["tool_mask"] if "tool_mask" in batch else mask
             self.rl_tracker.record_logprobs(
                 trainer_logprobs,
                 batch["sampling_per_token_logps"],
-                mask * batch["tool_mask"] if "tool_mask" in batch else mask,
+                mask,
                 prompt_mask=batch["prompt_mask"],
+                generation_mask=mask,  # TRL's loss mask has holes only where a tool wrote
+                by=by,
             )
 
 

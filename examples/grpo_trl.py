@@ -10,6 +10,7 @@ from trl import GRPOConfig, GRPOTrainer
 from rlmetrics.callbacks.trl import RLMetricsMixin
 
 QUESTIONS = ["What is a river?", "Name a fruit.", "Who was Mozart?", "Why do cats purr?"]
+TOPICS = ["nature", "food", "music", "nature"]
 
 
 class Trainer(RLMetricsMixin, GRPOTrainer):
@@ -47,8 +48,8 @@ def main() -> None:
         model=args.model,
         reward_funcs=short_words,
         args=config,
-        train_dataset=Dataset.from_dict({"prompt": chats}),
-        rlmetrics_settings={"pass_threshold": 0.6},
+        train_dataset=Dataset.from_dict({"prompt": chats, "topic": TOPICS}),
+        rlmetrics_settings={"pass_threshold": 0.6, "by": ["topic"]},
     )
     trainer.train()
     if trainer.is_world_process_zero():

@@ -50,6 +50,8 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
             dataset's columns to slice by.
     """
 
+    _signature_columns: Any  # the Trainer's
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         check_order(cls, RLMetricsMixin)
@@ -112,7 +114,7 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
     def _set_signature_columns_if_needed(self) -> None:
         """Spare the columns of `by` from `remove_unused_columns`, until they have been read."""
         super()._set_signature_columns_if_needed()
-        kept: list[str] = self._signature_columns  # type: ignore[has-type]
+        kept = self._signature_columns
         if spared := [name for name in self._rl_columns.names if name not in kept]:
             self._rl_spared_columns = spared
             self._signature_columns = [*kept, *spared]

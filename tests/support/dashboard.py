@@ -405,6 +405,8 @@ def expected(step, admitted=None):
     found = {}
     for family, reference in _FAMILIES.items():
         found[family] = reference(samples)
+        if "count" in found[family] and found[family]["count"] is None:
+            found[family] |= {"count": 0, "sum": 0}  # the name was recorded, with no values
         for prefix, members in slices.items():
             values = reference(members)
             keys = SLICED[family].split() if family in SLICED else values

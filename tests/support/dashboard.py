@@ -320,7 +320,8 @@ def _logprobs(samples):
     }
     if max(map(_turns, samples)) > 1:
         for name, turns in {"0": [0], "1": [1], "2": [2], "3_plus": range(3, 99)}.items():
-            if members := [sample for sample in samples if _in_turns(sample, turns).any()]:
+            # Every sample has a first turn, even an empty one.
+            if members := [s for s in samples if name == "0" or _in_turns(s, turns).any()]:
                 found = _divergences(np.concatenate([_gaps(sample, turns) for sample in members]))
                 found["policy_lag_mean"] = _mean_lag(members)
                 values |= {f"by_turn/{name}/{key}": value for key, value in found.items()}

@@ -74,6 +74,7 @@ class MismatchFamily(Family):
             mask,
             generation_mask=generation_mask,
             policy_lag=policy_lag,
+            prompt_mask=prompt_mask,
             sample_mask=sample_mask,
             cu_seqlens=cu_seqlens,
         )

@@ -43,6 +43,7 @@ def read_logprobs(
     *,
     generation_mask: Any,
     policy_lag: Any,
+    prompt_mask: Any,
     sample_mask: Any,
     cu_seqlens: Any,
 ) -> LogprobBatch:
@@ -56,7 +57,9 @@ def read_logprobs(
     lag = None if policy_lag is None else _lag_rows(policy_lag)
     if isinstance(lag, Ragged) or (lag is not None and lag.ndim > 1):
         given["policy_lag"] = lag
-    values, selected, samples = read_tokens(given, mask, sample_mask, cu_seqlens)
+    values, selected, samples = read_tokens(
+        given, mask, sample_mask, cu_seqlens, [lag, prompt_mask]
+    )
 
     generated = selected if has_turns and mask is not None else None
     if "generation_mask" in values:

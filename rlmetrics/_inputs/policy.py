@@ -28,7 +28,7 @@ def read_policy(
             per_token = {"advantages": advantages.reshape(-1, 1)}
         return read_tokens(per_token, mask, sample_mask, cu_seqlens)
 
-    batch = read_tokens(others, mask, sample_mask, cu_seqlens)
+    batch = read_tokens(others, mask, sample_mask, cu_seqlens, [advantages])
     count = batch.samples.count
     came_as_one_row = cu_seqlens is not None or count == 1
     if came_as_one_row and batch.mask.shape == (1, *advantages.shape) and len(advantages) != count:

@@ -4,7 +4,7 @@ Ragged arguments take the form of the padded or packed ones beside them. If ther
 become one packed row, so that a single long sample does not widen all the others.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,9 +44,16 @@ class RightPadded(NamedTuple):
 
 
 def read_tokens(
-    values: Mapping[str, Any], mask: Any, sample_mask: Any = None, cu_seqlens: Any = None
+    values: Mapping[str, Any],
+    mask: Any,
+    sample_mask: Any = None,
+    cu_seqlens: Any = None,
+    beside: Sequence[Any] = (),
 ) -> TokenBatch:
-    """Read arguments that hold one value per token. A flat argument is one row."""
+    """Read arguments that hold one value per token. A flat argument is one row.
+
+    `beside` holds the call's other arguments. If one is on a device, the work is done there.
+    """
     given = {name: to_rows(name, value, may_miss_rows=True) for name, value in values.items()}
     ends = None
     if isinstance(mask, RightPadded):
@@ -54,7 +61,7 @@ def read_tokens(
     elif mask is not None:
         given["mask"] = to_rows("mask", mask)
     _find_missing_batches(values, given)
-    device = common_device([*map(stored, given.values()), ends, sample_mask, cu_seqlens])
+    device = common_device([*map(stored, given.values()), ends, sample_mask, cu_seqlens, *beside])
     if cu_seqlens is None:
         _stack_padded_columns(given)
 

@@ -292,14 +292,16 @@ def _divergences(d):
     }
 
 
-def _known_lags(sample):
+def _known_lags(sample, turns=None):
     per_token = sample.token_lags is not None
-    lags = sample.token_lags[sample.mask] if per_token else np.array([sample.lag], dtype=float)
+    mask = sample.mask & (turns is None or _in_turns(sample, turns))
+    lags = sample.token_lags[mask] if per_token else np.array([sample.lag], dtype=float)
     return lags[np.isfinite(lags)]
 
 
-def _mean_lag(samples):
-    return _mean([lags.mean() for lags in map(_known_lags, samples) if len(lags)])
+def _mean_lag(samples, turns=None):
+    known = [_known_lags(sample, turns) for sample in samples]
+    return _mean([lags.mean() for lags in known if len(lags)])
 
 
 def sequence_ess(sums):
@@ -323,7 +325,7 @@ def _logprobs(samples):
             # Every sample has a first turn, even an empty one.
             if members := [s for s in samples if name == "0" or _in_turns(s, turns).any()]:
                 found = _divergences(np.concatenate([_gaps(sample, turns) for sample in members]))
-                found["policy_lag_mean"] = _mean_lag(members)
+                found["policy_lag_mean"] = _mean_lag(members, turns)
                 values |= {f"by_turn/{name}/{key}": value for key, value in found.items()}
     return values
 

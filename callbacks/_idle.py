@@ -3,6 +3,7 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._timing.timesheet import OTHER
 from rlmetrics._tracking.loop import Loop, TimedBlock
 from rlmetrics._tracking.recorder import Recorder
@@ -20,7 +21,13 @@ class _IdleLoop(Loop):
     def phase(self, name: str) -> TimedBlock:
         return TimedBlock(self, OTHER)
 
-    def step(self) -> dict[str, int | float]:
+    def record_time(self, phase: str, seconds: float) -> None:
+        pass
+
+    def merge(self, snapshot: Snapshot, worker: str | int | None) -> None:
+        pass
+
+    def step(self, seconds: float | None) -> dict[str, int | float]:
         return {}
 
 

@@ -192,7 +192,7 @@ class RLMetricsCallback(_Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         _trainer.advance_logger_step(trainer, self._next_row)
-        self._calls_at_batch_start = dict(self._run.recorder.calls)
+        self._calls_at_batch_start = self._run.recorder.calls
         # Under automatic optimization, the module cannot wrap the backward pass in a phase.
         self._run.mark("training" if pl_module.automatic_optimization else "other")
 
@@ -245,7 +245,7 @@ class RLMetricsCallback(_Callback):
         dataloader_idx: int = 0,
     ) -> None:
         self._run.use_dataloader(dataloader_idx)
-        self._calls_at_batch_start = dict(self._run.recorder.calls)
+        self._calls_at_batch_start = self._run.recorder.calls
 
     def on_validation_batch_end(
         self,
@@ -259,7 +259,7 @@ class RLMetricsCallback(_Callback):
         self._read(outputs)
         if batch_idx == 0:
             hook = "test_step" if trainer.testing else "validation_step"
-            self._complain(hook, +self._run.recorder.calls)
+            self._complain(hook, self._run.recorder.calls)
         self._run.mark("data")
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -293,7 +293,7 @@ class RLMetricsCallback(_Callback):
     on_test_end = on_validation_end
 
     def _recorded_by_module(self) -> list[str]:
-        before, now = self._calls_at_batch_start, dict(self._run.recorder.calls)
+        before, now = self._calls_at_batch_start, self._run.recorder.calls
         return [family for family, calls in now.items() if calls > before.get(family, 0)]
 
     def _read(self, outputs: Any) -> None:
@@ -332,6 +332,8 @@ class RLMetricsCallback(_Callback):
 
 def get_tracker(module: LightningModule) -> RLTracker:
     """Return the callback's tracker, which records into whichever loop is running.
+
+    A thread that keeps a tracker from before a validation goes on recording into training.
 
     Without the callback, it warns once and returns a tracker that records nothing.
     """

@@ -13,6 +13,7 @@ Use the metrics on their own, `RLTracker` in any training loop, or the adapters 
 
 from rlmetrics import functional, testing
 from rlmetrics._diagnosis.result import Diagnosis
+from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._tracking.tracker import RLTracker
 from rlmetrics.metrics import (
     CriticStats,
@@ -42,6 +43,7 @@ __all__ = [
     "PolicyStats",
     "RLTracker",
     "RewardStats",
+    "Snapshot",
     "StepTime",
     "Throughput",
     "TokenCounts",

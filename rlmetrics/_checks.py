@@ -37,6 +37,7 @@ def real(name: str, value: Any) -> float:
 
 
 def seconds(name: str, value: Any) -> float:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"`{name}` must be a finite number from 0 up, got {value!r}.")
     return float(value)

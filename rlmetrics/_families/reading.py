@@ -9,8 +9,9 @@ from rlmetrics._families.groups import MOST_GROUPS, TOO_MANY
 from rlmetrics._families.mismatch import TURNS
 from rlmetrics._families.own_values import OWN, own_family
 from rlmetrics._families.rewards import RewardFamily
-from rlmetrics._families.roster import CUTS, Roster
+from rlmetrics._families.roster import CUTS, Roster, is_hidden
 from rlmetrics._families.values import Concern, Values
+from rlmetrics._families.workers import WORKERS
 from rlmetrics._state.layout import Layout, Totals
 from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
@@ -18,6 +19,8 @@ from rlmetrics._state.table import WHOLE, Label, Table, TableName
 
 
 def family_named(name: str, families: Mapping[str, Family]) -> Family | None:
+    if name == WORKERS.name:
+        return WORKERS
     if name in families or not name.startswith(OWN):
         return families.get(name)
     return own_family(name.removeprefix(OWN))
@@ -62,9 +65,10 @@ class Reading:
         self._too_many_groups = {name.axis for name in snapshot.tables if name.part == TOO_MANY}
         tables: dict[str, dict[tuple[str, Label], dict[str, Table]]] = defaultdict(dict)
         for (family, part, axis), table in snapshot.tables.items():
-            if part != TOO_MANY and (family in families or family.startswith(OWN)):
+            if part != TOO_MANY and family_named(family, families) is not None:
                 for label, rows in table.by_label().items():
-                    tables[family].setdefault((axis, label), {})[part] = rows
+                    if not is_hidden(label):
+                        tables[family].setdefault((axis, label), {})[part] = rows
         self.whole: dict[str, tuple[Totals, Values]] = {}
         self.slices: list[SliceReading] = []
         for name in (*(n for n in families if n in tables), *sorted(tables.keys() - families)):

@@ -148,6 +148,11 @@ class Roster:
         }
 
 
+def is_hidden(label: Label) -> bool:
+    """Such a label is the library's own, as for a worker without a name, and is never logged."""
+    return isinstance(label, str) and label.startswith("\0")
+
+
 def _slices_of(axis: str) -> TableName:
     return TableName(CUTS, "slices", axis)
 
@@ -161,9 +166,10 @@ def _met(snapshot: Snapshot) -> dict[TableName, set[Label]]:
     for name, table in snapshot.tables.items():
         if name.family.startswith(OWN):
             met[_NAMES].add(name.family.removeprefix(OWN))
-        if _is_sliced(name) and name.part != TOO_MANY:
+        has_slices = _is_sliced(name) and name.part != TOO_MANY
+        if has_slices and (shown := [label for label in table.labels if not is_hidden(label)]):
             met[_AXES].add(name.axis)
-            met[_slices_of(name.axis)].update(x for x in table.labels if x is not None)
+            met[_slices_of(name.axis)].update(label for label in shown if label is not None)
     return met
 
 
@@ -179,7 +185,9 @@ def _cut(
             continue
         labels = kept.get(_slices_of(name.axis))
         if labels is not None and _is_sliced(name) and name.part != TOO_MANY:
-            table = table.relabelled([x if x in labels else None for x in table.labels])
+            table = table.relabelled(
+                [x if x in labels or is_hidden(x) else None for x in table.labels]
+            )
         yield name, table
 
 

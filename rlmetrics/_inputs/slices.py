@@ -65,6 +65,10 @@ def is_one_label(value: Any) -> bool:
     return isinstance(value, str | Integral | Enum | UUID) or getattr(value, "ndim", None) == 0
 
 
+def one_label(name: str, value: Any) -> Label:
+    return _label(name, value.item() if isinstance(value, Tensor) and not value.ndim else value)
+
+
 def read_labels(name: str, value: Any, samples: Samples) -> Labels:
     """Read one label per sample, or one for all. The result shares no memory with `value`."""
     if isinstance(value, Labels):  # from an adapter that has numbered them already
@@ -141,6 +145,7 @@ def _label(name: str, value: Any) -> Label:
 
 def _shortened(text: str) -> str:
     """Keep a whole prompt, given as a slice, off the wire. A hash keeps it distinct."""
+    text = text.replace("\0", "\\0")  # the library's own labels start with that character
     if len(text) <= _LONGEST_LABEL:
         return text
     return f"{text[: _LONGEST_LABEL - 17]}_{digest(ascii(text).encode()) % 2**64:016x}"

@@ -14,14 +14,13 @@ import functools
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics._state.fields import RULES, Array
+from rlmetrics._state.fields import RULES, Array, Field
 from rlmetrics._state.layout import Layout
-from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import WHOLE, Label, Table, TableName
 
 HEADER_BYTES = 40
@@ -36,12 +35,17 @@ class TableSchema(NamedTuple):
     item_type: str  # empty for a plain table
 
 
-def encode(snapshot: Snapshot) -> bytes:
+class Decoded(NamedTuple):
+    tables: dict[TableName, Table]
+    settings: dict[str, Any]
+
+
+def encode(tables: Mapping[TableName, Table], settings: Mapping[str, Any]) -> bytes:
     codes: dict[Label, int] = {}
     schemas, counts, arrays = [], [], []
     # Tables whose size varies come last, so that the others lie at the same place on every rank.
-    for name in sorted(snapshot.tables, key=lambda name: (bool(name.part or name.axis), name)):
-        table = snapshot.tables[name]
+    for name in sorted(tables, key=lambda name: (bool(name.part or name.axis), name)):
+        table = tables[name]
         counts.append(len(table))
         if table.is_plain:
             schemas.append(TableSchema(name, table.layout, "<f8", ""))
@@ -53,7 +57,7 @@ def encode(snapshot: Snapshot) -> bytes:
         items = _narrowed(table.items, "<i2", "<i8")
         schemas.append(TableSchema(name, table.layout, rows.dtype.str, items.dtype.str))
         arrays += [rows, np.array(shared, dtype=_CODE)[table.codes], items]
-    schema, schema_digest = _schema_text(json.dumps(snapshot.settings), tuple(schemas))
+    schema, schema_digest = _schema_text(json.dumps(settings), tuple(schemas))
     labels = _padded(json.dumps(list(codes), separators=(",", ":")).encode())
     pieces = [schema, labels, np.array(counts, dtype=_WORD).tobytes()]
     pieces += [_padded(array.tobytes()) for array in arrays]
@@ -62,10 +66,10 @@ def encode(snapshot: Snapshot) -> bytes:
     return b"".join([np.array(header, dtype=_WORD).tobytes(), *pieces])
 
 
-def decode_many(messages: Array) -> Iterator[tuple[int, Snapshot]]:
+def decode_many(messages: Array) -> Iterator[tuple[int, Decoded]]:
     """Decode `[messages, bytes]`, each row from `encode` and padded to a multiple of 8.
 
-    Yields a snapshot per distinct schema, with the index of its first message. Its tables hold
+    Yields the content per distinct schema, with the index of its first message. Its tables hold
     the rows of all those messages, not yet merged.
     """
     header = messages[:, :HEADER_BYTES].copy().view(_WORD)
@@ -81,7 +85,7 @@ def digest(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
 
 
-def _decode_alike(messages: Array, members: Array, header: Array) -> Snapshot:
+def _decode_alike(messages: Array, members: Array, header: Array) -> Decoded:
     labels_start = HEADER_BYTES + int(header[0, 1])
     settings, schemas = parse_schema(messages[members[0], HEADER_BYTES:labels_start].tobytes())
     labels, shared_codes, first_code = _shared_labels(messages, members, header, labels_start)
@@ -99,7 +103,7 @@ def _decode_alike(messages: Array, members: Array, header: Array) -> Snapshot:
         codes = shared_codes[reader.take(_CODE, count, 1)[:, 0] + first_code.repeat(count)]
         items = reader.take(np.dtype(item_type), count, 1)[:, 0].astype(np.int64)
         tables[name] = Table(layout, rows, labels, codes, items)
-    return Snapshot(tables, settings)
+    return Decoded(tables, settings)
 
 
 def _shared_labels(
@@ -157,17 +161,30 @@ def _schema_text(settings: str, schemas: tuple[TableSchema, ...]) -> tuple[bytes
     return text, digest(text)
 
 
-@functools.lru_cache(maxsize=64)
 def parse_schema(text: bytes) -> tuple[dict[str, Any], list[TableSchema]]:
+    return (_parse_usual_schema if len(text) < 1 << 16 else _parse_schema)(text)
+
+
+def _parse_schema(text: bytes) -> tuple[dict[str, Any], list[TableSchema]]:
     described = json.loads(text)
-    layouts = [
-        Layout(*(RULES[rule](name, tuple(shape)) for rule, name, *shape in fields))
-        for fields in described["layouts"]
-    ]
+    layouts = [Layout(*(_field(*field) for field in fields)) for fields in described["layouts"]]
     return described["settings"], [
         TableSchema(TableName(family, part, axis), layouts[layout], row_type, item_type)
         for family, part, axis, layout, row_type, item_type in described["tables"]
     ]
+
+
+_parse_usual_schema = functools.lru_cache(maxsize=64)(_parse_schema)
+
+
+def _field(rule: str, name: str, *shape: int) -> Field:
+    if (
+        type(name) is not str
+        or len(shape) > 8
+        or not all(type(n) is int and 0 <= n < 2**24 for n in shape)
+    ):
+        raise ValueError("a field has an impossible name or shape")
+    return RULES[rule](name, shape)
 
 
 def _narrowed(array: Array, narrow: str, wide: str) -> Array:

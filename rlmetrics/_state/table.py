@@ -85,13 +85,15 @@ class Table:
 
     def _sorted_labels(self) -> tuple[tuple[Label, ...], Array]:
         """Return the labels in use, once each and in order, and the rows' codes for them."""
-        if len(self) and len(set(self.labels)) == 1:
+        if len(self) and len(self.labels) == 1:
             return self.labels[:1], np.zeros(len(self), dtype=np.int64)
-        used = np.flatnonzero(np.bincount(self.codes, minlength=len(self.labels))).tolist()
-        labels = tuple(sorted({self.labels[code] for code in used}, key=label_order))
+        if not len(self):
+            return (), self.codes
+        codes, place = _number(self.codes)
+        used = [self.labels[code] for code in codes.tolist()]
+        labels = tuple(sorted(set(used), key=label_order))
         position = {label: index for index, label in enumerate(labels)}
-        codes = np.array([position.get(label, 0) for label in self.labels], dtype=np.int64)
-        return labels, codes[self.codes]
+        return labels, np.array([position[label] for label in used], dtype=np.int64)[place]
 
     def where(self, keep: Array) -> "Table":
         return Table(self.layout, self.rows[keep], self.labels, self.codes[keep], self.items[keep])

@@ -96,6 +96,10 @@ class Stopwatch:
                 self._switch(before, event)
             self._switch(owner, event)
 
+    def add_measured(self, phase: str, seconds: float) -> None:
+        with self._lock:
+            self._sheet.add_measured(phase, seconds)
+
     def restart(self) -> None:
         """Forget all times. Open phases stay open."""
         with self._lock:
@@ -106,11 +110,12 @@ class Stopwatch:
             self._sheet.advance(self._clock())
             self._sheet.clear()
 
-    def lap(self) -> tuple[Lap, bool]:
+    def lap(self, *, until_resumed: bool = True) -> tuple[Lap, bool]:
         """End the step's time, once the device has done its queued work.
 
         Also returns whether its events failed, which spoils the phases. Until `resume`, the
-        caller's time belongs to no step, and the others' phases run on into the next.
+        caller's time belongs to no step, and the others' phases run on into the next. Without
+        `until_resumed`, the next lap starts at once.
         """
         owner = current_owner()
         age_of = self._queue.wait(timed=bool(self._untimed))
@@ -120,8 +125,10 @@ class Stopwatch:
             self._sheet.advance(self._clock())
             lap = self._sheet.lap(owner)
             self._sheet.clear()
-            self._stepping_thread, self._reporting = owner.thread, owner
-            self._sheet.switch(owner, PAUSED)
+            self._stepping_thread = owner.thread
+            if until_resumed:
+                self._reporting = owner
+                self._sheet.switch(owner, PAUSED)
         failed, self._queue.failed = self._queue.failed, False
         return lap, failed
 
@@ -133,8 +140,8 @@ class Stopwatch:
                 self._sheet.advance(self._clock())
                 self._sheet.switch(owner, self._label(owner))
                 self._sheet.clear(phases=False)
-                if carry is not None:
-                    self._sheet.add(carry, owner)
+            if carry is not None:
+                self._sheet.add(carry, current_owner())
 
     def _mark(self, owner: Owner) -> Any:
         is_timed = owner.thread is self._stepping_thread and self._clock in _REAL_CLOCKS

@@ -13,7 +13,7 @@ class Lap(NamedTuple):
 
     Attributes:
         active: The step's time, without its pauses.
-        busy: The part of `active` in which some phase was open.
+        busy: The part of `active` in which some phase was open, and all time measured elsewhere.
         paused: The pauses of the one who steps, or `None` if there were none.
         phases: For each phase that was entered, the time in which it was someone's innermost.
     """
@@ -22,6 +22,10 @@ class Lap(NamedTuple):
     busy: float
     paused: float | None
     phases: dict[str, float]
+
+    @property
+    def idle(self) -> float:
+        return max(0.0, self.active - self.busy)
 
 
 class _Span:
@@ -53,6 +57,7 @@ class Timesheet:
         self._pauses: dict[Hashable, _Span] = defaultdict(_Span)
         if phases:
             self._phases: dict[str, float] = defaultdict(float)
+            self._elsewhere = 0.0
 
     def advance(self, now: float) -> None:
         seconds, self._now = max(0.0, now - self._now), max(now, self._now)
@@ -79,6 +84,10 @@ class Timesheet:
         if label is not None:
             self._labels[owner] = label
 
+    def add_measured(self, phase: str, seconds: float) -> None:
+        self._phases[phase] += seconds
+        self._elsewhere += seconds
+
     def add(self, lap: Lap, stepper: Hashable) -> None:
         self._whole.running += lap.active
         self._whole.busy += lap.busy
@@ -88,8 +97,10 @@ class Timesheet:
             self._phases[phase] += seconds
 
     def lap(self, stepper: Hashable) -> Lap:
-        whole, pause = self._whole, self._pauses.get(stepper)
-        if pause is None:
-            return Lap(whole.running, whole.busy, None, dict(self._phases))
-        active, busy = max(0.0, whole.running - pause.running), max(0.0, whole.busy - pause.busy)
-        return Lap(active, busy, pause.wall, dict(self._phases))
+        whole, pause = self._whole, self._pauses.get(stepper, _Span())
+        return Lap(
+            active=max(0.0, whole.running - pause.running),
+            busy=max(0.0, whole.busy - pause.busy) + self._elsewhere,
+            paused=pause.wall if stepper in self._pauses else None,
+            phases=dict(self._phases),
+        )

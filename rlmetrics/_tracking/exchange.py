@@ -35,7 +35,7 @@ class Exchange:
             for loop, snapshot in enumerate(snapshots)
             for name, table in snapshot.tables.items()
         }
-        return encode(Snapshot(tables, self._settings))
+        return encode(tables, self._settings)
 
     def reduce(self, messages: Array, loops: int) -> list[Snapshot]:
         """Merge `[ranks, bytes]` from `pack`."""
@@ -44,7 +44,9 @@ class Exchange:
             if other.settings != first.settings:
                 raise self._differing(first.settings, other.settings, index)
         by_loop: list[dict[Any, Any]] = [{} for _ in range(loops)]
-        for name, table in Snapshot.across_peers(each for _, each in decoded).tables.items():
+        for name, table in Snapshot.across_peers(
+            Snapshot(*each) for _, each in decoded
+        ).tables.items():
             loop, _, family = name.family.partition(":")
             by_loop[int(loop)][TableName(family, name.part, name.axis)] = table
         return [Snapshot(tables) for tables in by_loop]

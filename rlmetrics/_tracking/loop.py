@@ -1,18 +1,20 @@
 """What stands behind an `RLTracker`: where its calls go, and who ends its steps."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
+from rlmetrics import _checks
 from rlmetrics._compile import never_traced
 from rlmetrics._diagnosis.result import Diagnosis
+from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._timing.stopwatch import Owner, Stopwatch, current_owner
 from rlmetrics._timing.timesheet import OTHER, PAUSED
 from rlmetrics._tracking.recorder import Recorder
 from rlmetrics._tracking.reporter import Reporter
 
-P = ParamSpec("P")
-T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Loop:
@@ -36,21 +38,35 @@ class Loop:
         self.recorder().record(family, arguments)
 
     def phase(self, name: str) -> "TimedBlock":
-        phases = self.reporter.settings.phases
-        if name in phases:
-            return TimedBlock(self, name)
-        error = ValueError(
-            f"The phase {name!r} is not declared. Use one of {phases}, or add it to `phases` on "
-            "every rank."
-        )
-        self.recorder().refuse(error, {"phase": 1})
-        return TimedBlock(self, OTHER)
+        try:
+            self.reporter.settings.check_phase(name)
+        except ValueError as error:
+            self.recorder().refuse(error, {"phase": 1})
+            return TimedBlock(self, OTHER)
+        return TimedBlock(self, name)
+
+    @never_traced
+    def record_time(self, phase: str, seconds: float) -> None:
+        self.recorder().record_time(phase, seconds)
+
+    @never_traced
+    def merge(self, snapshot: Snapshot, worker: str | int | None) -> None:
+        self.recorder().merge(snapshot, worker)
+
+    @never_traced
+    def drain(self) -> Snapshot:
+        return self._recorder.drain()
 
     def paused(self) -> "TimedBlock":
         return TimedBlock(self, PAUSED)
 
-    def step(self) -> dict[str, int | float]:
-        return self.reporter.training_logs(self.reporter.end_training_step(self._recorder))
+    def step(self, seconds: float | None) -> dict[str, int | float]:
+        try:
+            seconds = None if seconds is None else _checks.seconds("seconds", seconds)
+        except ValueError as error:
+            self._recorder.refuse(error, {"time": 1})
+            seconds = None
+        return self.reporter.training_logs(self.reporter.end_training_step(self._recorder, seconds))
 
     def diagnose(self) -> Diagnosis:
         return self.reporter.last.diagnosis
@@ -64,7 +80,7 @@ class Loop:
 
 
 class TimedBlock:
-    """Times a `with` block, or each call of a function that it decorates."""
+    """Times a `with` or `async with` block, or each call of a function that it decorates."""
 
     def __init__(self, loop: Loop, label: str) -> None:
         self._loop, self._label = loop, label
@@ -83,10 +99,23 @@ class TimedBlock:
         self._entries.remove(entry)
         entry[0].leave(self._label, entry[1])
 
-    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.__exit__()
+
+    def __call__(self, function: F) -> F:
+        # Each call gets a block of its own, since calls may overlap.
         @functools.wraps(function)
-        def timed(*args: P.args, **kwargs: P.kwargs) -> T:
+        def timed(*args: Any, **kwargs: Any) -> Any:
             with TimedBlock(self._loop, self._label):
                 return function(*args, **kwargs)
 
-        return timed
+        @functools.wraps(function)
+        async def timed_coroutine(*args: Any, **kwargs: Any) -> Any:
+            with TimedBlock(self._loop, self._label):
+                return await function(*args, **kwargs)
+
+        is_async = map(inspect.iscoroutinefunction, (function, type(function).__call__))
+        return cast(F, timed_coroutine if any(is_async) else timed)

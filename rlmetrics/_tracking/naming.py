@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from rlmetrics import _checks
 from rlmetrics._families.own_values import OwnFamily
+from rlmetrics._families.workers import WORKERS
 
 # A program written before one of these keys existed may have renamed another key to its name. The
 # program wins, and the key is not logged. Every new key must be listed here.
@@ -44,7 +45,8 @@ class Naming:
         declared: Sequence[OwnFamily] = (),
     ) -> None:
         self.keys, self.prefixes, self._rename = keys, prefixes, rename
-        self._known = [*keys, *(key for family in declared for key in family.key_names())]
+        self._known = [*keys, *WORKERS.slice_values(WORKERS.totals({}))]
+        self._known += [key for family in declared for key in family.key_names()]
         for old, new in rename.items():
             self._locate("rename", old)
             if new is not None and (not isinstance(new, str) or not new):

@@ -1,10 +1,10 @@
 """One loop's open step on this rank."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from rlmetrics import _transport
+from rlmetrics import _checks, _transport
 from rlmetrics._compile import never_traced
 from rlmetrics._families.base import Family
 from rlmetrics._families.gradients import GradientFamily
@@ -17,12 +17,16 @@ from rlmetrics._families.tokens import (
     count_trained_tokens,
     family_of_stage,
 )
+from rlmetrics._families.workers import WORKERS
+from rlmetrics._inputs.faults import RefusedInputError
+from rlmetrics._locks import Lock
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import TableName
 from rlmetrics._timing.accelerator import peak_memory
 from rlmetrics._timing.stopwatch import Stopwatch
 from rlmetrics._timing.timesheet import Lap
 from rlmetrics._tracking import refusals
+from rlmetrics._tracking.handover import Handover, without_unnamed
 from rlmetrics._tracking.naming import Naming
 from rlmetrics._tracking.pending import Pending
 from rlmetrics._tracking.settings import Settings
@@ -37,6 +41,7 @@ class Context(Protocol):
     settings: Settings
     naming: Naming
     roster: Roster
+    handover: Handover
 
     def warn(self, topic: str, message: str) -> None:
         """Show a warning once per topic, if this is the first rank."""
@@ -45,7 +50,8 @@ class Context(Protocol):
 class Closed(NamedTuple):
     """A step as it was taken from a recorder, in case it has to be put back."""
 
-    data: Snapshot
+    own: Snapshot
+    merged: Snapshot  # from workers
     lap: Lap
     untimed: bool
     calls: Counter[str]
@@ -59,7 +65,6 @@ class Recorder:
 
     Attributes:
         strict: Raise at bad input. Otherwise the call is left out, counted and warned of.
-        calls: How often each family was recorded in this step.
     """
 
     def __init__(self, context: Context, *, running: bool) -> None:
@@ -67,9 +72,16 @@ class Recorder:
         self._settings = settings = context.settings
         self.strict = settings.on_bad_input == "raise"
         self.stopwatch = Stopwatch(settings.clock, running=running)
-        self.calls: Counter[str] = Counter()
-        self._pending = Pending(self._bound)
+        self._calls: Counter[str] = Counter()
+        self._pending, self._merged = Pending(self._bound), Pending(self._bound)
+        self._lock = Lock()  # of the counts and the causes
         self._causes_sent: set[str] = set()
+
+    @property
+    def calls(self) -> Counter[str]:
+        """How often each family has been recorded or merged in this step."""
+        with self._lock:
+            return self._calls.copy()
 
     def record(
         self, name: str, arguments: Mapping[str, Any], names: Mapping[str, str] | None = None
@@ -93,7 +105,24 @@ class Recorder:
             measurement = family.measure(**arguments).screened()
             faults = refusals.fault_parts(kind, measurement, names or {})
             self._pending.add([*measurement.parts, *faults])
-        self.calls[family.name] += bool(measurement.parts or measurement.faults)
+        if measurement.parts or measurement.faults:
+            self._count([family.name])
+
+    def record_time(self, phase: str, seconds: Any) -> None:
+        try:
+            self._settings.check_phase(phase)
+            self.stopwatch.add_measured(phase, _checks.seconds("seconds", seconds))
+        except ValueError as error:
+            self.refuse(error, {"time": 1})
+
+    def merge(self, snapshot: Any, worker: Any) -> None:
+        try:
+            tables = self._context.handover.to_merge(snapshot, worker)
+        except Exception as error:
+            self.refuse(error, {"merge": 1})
+        else:
+            self._merged.add(tables=tables)
+            self._count({name.family for name, _ in tables} - {WORKERS.name, refusals.NOTICES})
 
     def refuse(
         self, error: Exception, calls: Mapping[str, int], names: Mapping[str, str] | None = None
@@ -112,32 +141,46 @@ class Recorder:
     def notify(self, message: str, calls: Mapping[str, int] | None = None) -> None:
         """Have the first rank warn once: now if it is this one, and else when the step ends."""
         topic = refusals.topic_of(message)
-        is_new = topic not in self._causes_sent and len(self._causes_sent) < _MOST_CAUSES
+        with self._lock:
+            is_new = topic not in self._causes_sent and len(self._causes_sent) < _MOST_CAUSES
+            self._causes_sent.update([topic] * is_new)
         rank = _transport.rank()
         sent = f"On rank {rank}: " * (rank > 0) + message if is_new else None
         self._pending.add(tables=refusals.notice_tables(sent, calls or {}))
         if is_new:
-            self._causes_sent.add(topic)
             self._context.warn(topic, message)
 
-    def close(self) -> Closed:
+    def close(self, *, until_resumed: bool = True) -> Closed:
         """Take the step's data and times, which waits for the device. Follow it with `resume`."""
-        calls, self.calls = self.calls, Counter()
+        with self._lock:
+            calls, self._calls = self._calls, Counter()
+        merged = self._merged.take().read()
         try:
             data = self._pending.take().read()
         except Exception as error:  # this rank must still join the collective
-            self.refuse(error, +calls)
+            self.refuse(error, calls)
             notices = self._pending.take().only(lambda name, _: name.family == refusals.NOTICES)
             data = notices.read()
         # The clock is read last, so that it includes the wait for the device.
-        lap, untimed = self.stopwatch.lap()
-        return Closed(data, lap, untimed, calls)
+        lap, untimed = self.stopwatch.lap(until_resumed=until_resumed)
+        return Closed(data, merged, lap, untimed, calls)
 
-    def as_peer(self, closed: Closed) -> Snapshot:
-        """What this rank brings to the merge across ranks."""
-        data = self.own_share(closed.data)
+    def drain(self) -> Snapshot:
+        """Take all since the last drain, for another tracker to merge. It does not communicate."""
+        closed = self.close(until_resumed=False)
+        if self.strict and (messages := refusals.fault_messages(closed.own)):
+            self.reopen(closed)
+            raise RefusedInputError.of(messages)
+        own = refusals.faults_as_notices(self.own_share(closed.own))
+        return self._context.handover.drained(
+            own, closed.merged, closed.lap, untimed=closed.untimed
+        )
+
+    def as_peer(self, closed: Closed, seconds: float | None = None) -> Snapshot:
+        """What this rank brings to the merge across ranks. `seconds` replaces the clock's."""
+        data = self.own_share(closed.own)
         times = rank_times(
-            closed.lap,
+            closed.lap if seconds is None else closed.lap._replace(active=seconds),
             self._settings.phases,
             rank=_transport.rank(),
             tokens=None if self._settings.is_replica else count_tokens(data).tokens,
@@ -145,6 +188,7 @@ class Recorder:
             peak_memory=peak_memory(),
             untimed=closed.untimed,
         )
+        data = Snapshot.across_steps([data, without_unnamed(closed.merged)])
         return Snapshot({**self._context.roster.bound(data).tables, TIMES: times})
 
     def own_share(self, data: Snapshot) -> Snapshot:
@@ -160,22 +204,30 @@ class Recorder:
 
     def reopen(self, closed: Closed) -> None:
         """Put a step back, without the faults that have been raised."""
-        data = closed.data.only(lambda name: name.family != refusals.FAULTS)
+        data = closed.own.only(lambda name: name.family != refusals.FAULTS)
         self._pending.add(tables=data.tables.items())
-        self.calls.update(closed.calls)
+        self._merged.add(tables=closed.merged.tables.items())
+        self._count(closed.calls)
         self.stopwatch.resume(carry=closed.lap)
 
     def open_tokens(self, *, from_devices: bool) -> Snapshot:
         """Look at the open step's token counts, and leave them in it."""
-        unread = self._pending.peek(
-            lambda name, device: name == TableName("tokens") and (from_devices or device == "cpu")
-        )
-        return self.own_share(unread.read())
+
+        def is_wanted(name: TableName, device: str) -> bool:
+            return name == TableName("tokens") and (from_devices or device == "cpu")
+
+        own, merged = (pending.peek(is_wanted).read() for pending in (self._pending, self._merged))
+        return Snapshot.across_steps([self.own_share(own), merged])
 
     def clear(self) -> None:
         self._pending.take()
-        self.calls = Counter()
+        self._merged.take()
+        self._calls = Counter()
         self.stopwatch.restart()
+
+    def _count(self, calls: Iterable[str] | Counter[str]) -> None:
+        with self._lock:
+            self._calls.update(calls)
 
     def _choose_family(self, name: str, arguments: dict[str, Any]) -> Family:
         """Take from a call's arguments those that choose its family, and add what only we know."""
@@ -187,7 +239,7 @@ class Recorder:
         if name == TokenFamily.name:
             name = family_of_stage(arguments.pop("stage", "generated"))
         elif name == GradientFamily.name:
-            arguments["update"] = self.calls[name]
+            arguments["update"] = self._calls[name]
         return self._settings.families[name]
 
     def _bound(self, snapshot: Snapshot) -> Snapshot:

@@ -10,6 +10,7 @@ from rlmetrics._families.reading import Reading
 from rlmetrics._families.roster import Roster
 from rlmetrics._families.tokens import trained_fraction
 from rlmetrics._families.values import Concern, Values, per_step, ratio
+from rlmetrics._families.workers import WORKERS
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Label
 from rlmetrics._tracking import refusals
@@ -100,14 +101,16 @@ class Report:
             return ratio(tokens, training * devices)
 
         generation, training = (times.seconds.get(name, 0) for name in ("generation", "training"))
+        generation_rate = rate("num_gen_tokens", generation, samplers or trainers)
+        summed_rates, workers = WORKERS.generation(self.snapshot.tables.get(WORKERS.main_table))
+        if workers:
+            generation_rate = summed_rates and summed_rates / (samplers or workers)
         peak_tokens = (settings.peak_flops or 0) / (settings.flops_per_token or 1)
         return {
             "throughput": rate("total_num_tokens", times.active),
             "samples_per_sec": rate("num_samples", times.active),
             "throughput_per_gpu": rate("total_num_tokens", times.active, trainers + samplers),
-            "generation_throughput_per_gpu": rate(
-                "num_gen_tokens", generation, samplers or trainers
-            ),
+            "generation_throughput_per_gpu": generation_rate,
             "training_throughput_per_gpu": training_rate(trainers),
             "mfu": training_rate(trainers * peak_tokens),
         }

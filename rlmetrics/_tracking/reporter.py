@@ -10,6 +10,7 @@ from rlmetrics._families.tokens import TokenTotals
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._tracking import refusals
 from rlmetrics._tracking.exchange import Exchange
+from rlmetrics._tracking.handover import Handover
 from rlmetrics._tracking.naming import Naming
 from rlmetrics._tracking.recorder import Closed, Recorder
 from rlmetrics._tracking.report import Report, all_keys
@@ -45,6 +46,7 @@ class Reporter:
         prefixes = [settings.prefix, *other_prefixes]
         self.naming = Naming(all_keys(settings), prefixes, settings.rename or {}, declared)
         self.exchange = Exchange(self.peers, {**settings.shared, **(also_shared or {})})
+        self.handover = Handover(settings, self.naming)
         self._warn_once = WarnOnce()
         self.forget_run()
 
@@ -60,12 +62,12 @@ class Reporter:
         if self.peers.is_first:
             self._warn_once(topic, message)
 
-    def report(self, recorders: Sequence[Recorder]) -> list[Report]:
+    def report(self, recorders: Sequence[Recorder], seconds: float | None = None) -> list[Report]:
         """End the recorders' step on all ranks. If that raises, their data is kept."""
         taken: list[tuple[Recorder, Closed]] = []
         try:
             taken.extend((recorder, recorder.close()) for recorder in recorders)
-            merged = self.exchange.across_ranks([r.as_peer(closed) for r, closed in taken])
+            merged = self.exchange.across_ranks([r.as_peer(closed, seconds) for r, closed in taken])
             for recorder, snapshot in zip(recorders, merged, strict=True):
                 if recorder.strict:
                     refusals.raise_faults(snapshot)
@@ -83,8 +85,8 @@ class Reporter:
                 recorder.resume()
         return reports
 
-    def end_training_step(self, recorder: Recorder) -> Report:
-        (report,) = self.report([recorder])
+    def end_training_step(self, recorder: Recorder, seconds: float | None = None) -> Report:
+        (report,) = self.report([recorder], seconds)
         self.totals.add(report)
         self._refused_calls += int(report.values["refused_calls"] or 0)
         self.last = report

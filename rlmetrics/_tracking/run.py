@@ -23,6 +23,11 @@ from rlmetrics._tracking.tracker import RLTracker, tracker_of
 
 Logs = dict[str, int | float]
 
+_BELONGS_TO_A_TRAINER = (
+    "This tracker belongs to a trainer, which ends each step and logs it. Leave out the call to "
+    "`{}()`, or make an `RLTracker` of your own."
+)
+
 
 class StepResult(NamedTuple):
     logs: Logs
@@ -59,14 +64,15 @@ class Run:
         self.warn = self.reporter.warn
         self.training = Recorder(self.reporter, running=False)
         self.evaluation: _Evaluation | None = None
+        self.is_training = False  # also while an evaluation interrupts it
         self._handle = _Handle(self)
         self._tracker = tracker_of(self._handle)
         self._window: Report | None = None
 
     @property
     def tracker(self) -> RLTracker:
-        """The user's handle."""
-        return self._tracker
+        """The user's handle. One that is taken in an evaluation records there from any thread."""
+        return self._tracker if self.evaluation is None else self.evaluation.tracker
 
     @property
     def recorder(self) -> Recorder:
@@ -82,6 +88,7 @@ class Run:
     def reset(self, *, keep_totals: bool) -> None:
         """Drop what an interrupted run left behind."""
         self.training.clear()
+        self.is_training = True
         self._window = self.evaluation = None
         if not keep_totals:
             self.reporter.forget_run()
@@ -93,7 +100,7 @@ class Run:
 
     def stop(self) -> None:
         """Stop the clock. It touches neither the device nor the other ranks."""
-        self.evaluation = None
+        self.evaluation, self.is_training = None, False
         self.training.stopwatch.set_background(None)
 
     def mark(self, phase: str | None) -> None:
@@ -144,7 +151,7 @@ class Run:
         recorders = [Recorder(self.reporter, running=False) for _ in range(dataloaders)]
         for recorder in recorders:
             recorder.strict |= is_trial
-        self.evaluation = _Evaluation(recorders)
+        self.evaluation = _Evaluation(self, recorders)
         self.mark(OTHER)
 
     def use_dataloader(self, index: int) -> None:
@@ -156,7 +163,7 @@ class Run:
     def check_trial(self) -> None:
         """Raise what the device found in this rank's evaluation, without communicating."""
         for recorder in self.evaluation.recorders if self.evaluation else ():
-            if messages := refusals.fault_messages(recorder.close().data):
+            if messages := refusals.fault_messages(recorder.close().own):
                 raise ValueError(" ".join(messages))
 
     def report_evaluation(self, loop: str) -> list[Logs]:
@@ -195,26 +202,35 @@ class Run:
 
 
 class _Evaluation:
-    def __init__(self, recorders: Sequence[Recorder]) -> None:
+    def __init__(self, run: Run, recorders: Sequence[Recorder]) -> None:
         self.recorders, self.current = recorders, recorders[0]
         self.thread = threading.get_ident()
+        self.tracker = tracker_of(_Handle(run, self))
 
 
 class _Handle(Loop):
-    """Records into whichever of a run's loops is running."""
+    """Records into the loop that is running, but keeps other threads of training out of it.
 
-    def __init__(self, run: Run) -> None:
+    Args:
+        taken_in: The evaluation that was running when the user took this handle.
+    """
+
+    def __init__(self, run: Run, taken_in: _Evaluation | None = None) -> None:
         super().__init__(run.reporter, run.training)
-        self._run, self.group_size = run, run.group_size
+        self._run, self._taken_in, self.group_size = run, taken_in, run.group_size
 
     def recorder(self) -> Recorder:
-        return self._run.recorder
+        run, evaluation = self._run, self._run.evaluation
+        if evaluation is None:
+            return run.training
+        is_its_own = evaluation is self._taken_in or evaluation.thread == threading.get_ident()
+        return evaluation.current if is_its_own or not run.is_training else run.training
 
-    def step(self) -> NoReturn:
-        raise RuntimeError(
-            "This tracker belongs to a trainer, which ends each step and logs it. Leave out the "
-            "call to `step()`, or make an `RLTracker` of your own."
-        )
+    def step(self, seconds: float | None) -> NoReturn:
+        raise RuntimeError(_BELONGS_TO_A_TRAINER.format("step"))
+
+    def drain(self) -> NoReturn:
+        raise RuntimeError(_BELONGS_TO_A_TRAINER.format("drain"))
 
     def diagnose(self) -> Diagnosis:
         """Diagnose the latest step that had log-probs: one that reuses a rollout has none."""

@@ -87,6 +87,13 @@ class Settings:
         values["rename"] = dict(sorted(values["rename"].items()))
         return {n: _brief(value) for n, value in values.items() if n not in _MAY_DIFFER_BY_RANK}
 
+    def check_phase(self, name: str) -> None:
+        if name not in self.phases:
+            raise ValueError(
+                f"The phase {name!r} is not declared. Use one of {self.phases}, or add it to "
+                "`phases` on every rank."
+            )
+
     def _check_phases(self) -> None:
         self.phases = _checks.items("phases", self.phases, most=MOST_PHASES)
         for index, phase in enumerate(self.phases):

@@ -44,7 +44,7 @@ def rank_times(
 ) -> Table:
     """`tokens` is `None` on a replica. `untimed` says that the phases cannot be trusted."""
     generation = lap.phases.get("generation", 0.0)
-    straggler = [lap.phases.get("data", 0.0) + generation, lap.active, lap.busy]
+    straggler = [lap.phases.get("data", 0.0) + generation, lap.active, lap.active - lap.idle]
     straggler += [lap.phases.get(phase, 0.0) for phase in phases]
     straggler += [phase in lap.phases for phase in phases]
     layout = _layout(len(phases))

@@ -10,6 +10,7 @@ from rlmetrics._diagnosis.result import Diagnosis
 from rlmetrics._families.own_values import OWN, OwnFamily
 from rlmetrics._families.tokens import Stage
 from rlmetrics._inputs.convert import By, Data
+from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._tracking.loop import Loop, TimedBlock
 from rlmetrics._tracking.recorder import Recorder
 from rlmetrics._tracking.reporter import Reporter
@@ -21,6 +22,7 @@ class RLTracker:
     """Records a training loop's metrics on the device, and reduces them over the ranks each step.
 
     Call `record_*` any number of times, then `step()` on every rank. The clock starts here.
+    Any thread or asyncio task may record at any time.
 
     Args:
         prefix: Put before every key.
@@ -293,12 +295,23 @@ class RLTracker:
         """Record the gradient norm, once per update and before clipping. See `GradNorm.update`."""
         self._loop.record("gradients", module=module, loss_scale=loss_scale)
 
+    def record_time(self, phase: str, seconds: float) -> None:
+        """Add a duration that was measured elsewhere to `time/<phase>`."""
+        self._loop.record_time(phase, seconds)
+
     def phase(self, name: str) -> TimedBlock:
-        """Time a block as `time/<name>`. A nested phase's time goes to the inner one."""
+        """Time a block, or a decorated function, as `time/<name>`. Both may be async.
+
+        Within a thread or task, a nested phase's time goes to the inner one. Between them, phases
+        overlap, and each counts the wall time in which some thread or task was in it.
+        """
         return self._loop.phase(name)
 
     def paused(self) -> TimedBlock:
-        """Keep a block out of `step_time`, and report it as `time/paused`."""
+        """Keep a block out of `step_time`, and report it as `time/paused`.
+
+        In another thread or task than the one that steps, it only suspends that one's own phases.
+        """
         return self._loop.paused()
 
     def start(self) -> None:
@@ -306,9 +319,27 @@ class RLTracker:
         self._loop.recorder().stopwatch.restart()
 
     @never_traced
-    def step(self) -> dict[str, int | float]:
-        """End the step, and return its logs. Every rank must call this, and gets the same logs."""
-        return self._loop.step()
+    def step(self, *, seconds: float | None = None) -> dict[str, int | float]:
+        """End the step, and return its logs. Every rank must call this, and gets the same logs.
+
+        Args:
+            seconds: This rank's step time, if it was measured elsewhere.
+        """
+        return self._loop.step(seconds)
+
+    def drain(self) -> Snapshot:
+        """Take all that was recorded since the last drain, for another tracker to `merge`.
+
+        A worker calls this in place of `step`. It does not communicate.
+        """
+        return self._loop.drain()
+
+    def merge(self, snapshot: Snapshot, worker: str | int | None = None) -> None:
+        """Count a worker's data in the open step, as if recorded with `by={"worker": worker}`.
+
+        Call it on one rank. A snapshot that was merged before, as after a retry, is ignored.
+        """
+        self._loop.merge(snapshot, worker)
 
     def diagnose(self) -> Diagnosis:
         """Say why sampler and trainer disagreed in the last step. It does not communicate."""

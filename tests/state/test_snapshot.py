@@ -80,11 +80,11 @@ def test_any_tree_of_merges_gives_the_same_value(seed):
 def test_peers_with_other_tables_labels_and_sizes_decode_together(seed):
     ranks = [entries(10 * seed + rank, count) for rank, count in enumerate([40, 0, 1, 40, 9])]
     ranks += ranks[:2]
-    messages = [encode(snapshot_of(data)) for data in ranks]
+    messages = [encode(snapshot_of(data).tables, {}) for data in ranks]
     rows = np.zeros((len(ranks), max(map(len, messages))), dtype=np.uint8)
     for row, message in zip(rows, messages, strict=True):
         row[: len(message)] = np.frombuffer(message, dtype=np.uint8)
-    merged = Snapshot.across_peers(snapshot for _, snapshot in decode_many(rows))
+    merged = Snapshot.across_peers(Snapshot(*content) for _, content in decode_many(rows))
     everything = [entry for data in ranks for entry in data]
     assert_holds(merged, everything, lambda key: max(sum(grouped(data)[key]) for data in ranks))
 

@@ -1,0 +1,163 @@
+"""A worker's data on its way to a trainer: what `drain` gives, and what `merge` makes of it."""
+
+import os
+import secrets
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rlmetrics._families.own_values import OWN, own_family
+from rlmetrics._families.reading import Reading, close_step, layout_of
+from rlmetrics._families.roster import CUTS, Roster
+from rlmetrics._families.workers import AXIS, UNNAMED, WORKERS
+from rlmetrics._inputs.slices import one_label
+from rlmetrics._locks import Lock
+from rlmetrics._state.encoding import digest
+from rlmetrics._state.sketch import COUNT
+from rlmetrics._state.snapshot import Snapshot
+from rlmetrics._state.table import WHOLE, Label, Table, TableName
+from rlmetrics._timing.timesheet import Lap
+from rlmetrics._tracking import refusals
+from rlmetrics._tracking.naming import Naming
+from rlmetrics._tracking.settings import Settings
+
+_IDS_KEPT = 1024
+# The label of the drained tracker's own times, beside those of the workers that it merged.
+_ITSELF = "\0itself"
+# The settings that change what a family's sums mean. The others only matter when they are read.
+_MEANING = {
+    "logprobs": ("ratio_bounds",),
+    "policy": ("clip_low", "clip_high"),
+    "rewards": ("pass_k", "pass_threshold"),
+}
+
+
+class Handover:
+    """It remembers which snapshots it has merged, and who it is."""
+
+    def __init__(self, settings: Settings, naming: Naming) -> None:
+        self._settings, self._naming = settings, naming
+        self._lock = Lock()
+        self._merged_ids: OrderedDict[bytes, None] = OrderedDict()
+        self._nonce = secrets.randbits(62)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy is another worker."""
+        vars(self).update(state, _nonce=secrets.randbits(62))
+
+    def drained(self, own: Snapshot, merged: Snapshot, lap: Lap, *, untimed: bool) -> Snapshot:
+        tokens = own.tables.get(TableName("tokens"))
+        times = {
+            "seconds": lap.active,
+            "idle": lap.idle,
+            "generation": lap.phases.get("generation", 0.0),
+            "tokens": tokens.totals()["generation"] if tokens else 0,
+            "drains_with_tokens": tokens is not None,
+            "unknown": untimed or "tokens" in refusals.refused_calls(own),
+        }
+        identity = self._nonce ^ os.getpid()  # a forked process is another worker too
+        row = Table.single(WORKERS.layout, WORKERS.layout.row(times), _ITSELF, identity)
+        # Beside other workers' data, this one's must be told apart now, or never.
+        tables = self._attributed(own, UNNAMED) if merged.tables else own.tables.items()
+        snapshot = Snapshot.of([*tables, *merged.tables.items(), (WORKERS.main_table, row)])
+        # Whoever merges this has admitted other names, so it may assume that none were kept.
+        tables = Roster(self._settings.max_slices).bound(snapshot, for_anyone=True).tables
+        tables = {
+            name: replace(table, items=0 * table.items).merged() if name.family == CUTS else table
+            for name, table in tables.items()
+        }
+        return Snapshot(tables, self._meaning(snapshot), identity=os.urandom(16))
+
+    def to_merge(self, snapshot: Any, worker: Any) -> list[tuple[TableName, Table]]:
+        """Check a snapshot, and return its tables as the worker's; none if it was merged before."""
+        if not isinstance(snapshot, Snapshot):
+            raise TypeError(
+                f"`snapshot` must be a Snapshot from `drain()`, got a {type(snapshot).__name__}. "
+                "Read bytes with `Snapshot.from_bytes`."
+            )
+        label = one_label("worker", worker)
+        self._check(snapshot)
+        tables = list(self._attributed(snapshot, UNNAMED if label is None else label))
+        with self._lock:
+            if snapshot.identity in self._merged_ids:
+                return []
+            self._merged_ids[snapshot.identity] = None
+            if len(self._merged_ids) > _IDS_KEPT:
+                self._merged_ids.popitem(last=False)
+        return tables
+
+    def _meaning(self, snapshot: Snapshot) -> dict[str, str]:
+        families = {name.family for name in snapshot.tables}
+        names = [name for family, names in _MEANING.items() if family in families for name in names]
+        return {name: self._settings.shared[name] for name in names}
+
+    def _layout_of(self, name: TableName) -> Any:
+        if name.family == refusals.NOTICES:
+            return COUNT
+        return layout_of(name, self._settings.families)
+
+    def _check(self, snapshot: Snapshot) -> None:
+        for name, ours in self._meaning(snapshot).items():
+            if (theirs := snapshot.settings.get(name)) != ours:
+                raise ValueError(
+                    f"The snapshot was recorded with `{name}` = {theirs!s:.200}, and this tracker "
+                    f"has {ours}, so its sums mean something else. Give both the same settings."
+                )
+        for name, table in snapshot.tables.items():
+            has_labels = name.axis or name.family in (CUTS, refusals.NOTICES)
+            is_whole = has_labels or table.labels == (WHOLE,)
+            if table.layout != self._layout_of(name) or not is_whole:
+                raise ValueError(f"The snapshot's table {name.family!r:.100} is not one of ours.")
+            if name.family.startswith(OWN) and not name.family.startswith(OWN + "reward_part/"):
+                self._naming.check_own(own_family(name.family.removeprefix(OWN)))
+        if snapshot.is_from_outside:
+            self._try_reading(snapshot)
+
+    def _try_reading(self, snapshot: Snapshot) -> None:
+        """Impossible sums, such as a negative count, must fail here and not in the step."""
+        families = self._settings.families
+        try:
+            with np.errstate(all="ignore"):
+                roster, closed = close_step(snapshot, families, Roster(self._settings.max_slices))
+                Reading(closed, families, roster).values()
+                refusals.refused_calls(closed)
+        except Exception as error:
+            raise ValueError(f"The snapshot holds impossible values: {error!r:.200}") from None
+
+    def _attributed(self, snapshot: Snapshot, worker: Label) -> Iterator[tuple[TableName, Table]]:
+        """Put the data in the worker's slice, except what is in some worker's already."""
+        has_workers = {name.family for name in snapshot.tables if name.axis == AXIS}
+        for name, table in snapshot.tables.items():
+            if name.axis == AXIS and name.family != CUTS:
+                yield name, _renamed(table, worker)
+                continue
+            yield name, table
+            if not name.axis and name.family not in (*has_workers, CUTS, refusals.NOTICES):
+                sliced = name._replace(axis=AXIS)
+                if (layout := self._layout_of(sliced)) is not None:
+                    rows = layout.convert(table.rows, table.layout)
+                    share = Table(layout, rows, (worker,), table.codes, table.items)
+                    yield sliced, share.where((rows != layout.empty_row).any(1))
+
+
+def _renamed(table: Table, worker: Label) -> Table:
+    if _ITSELF in table.labels and worker != UNNAMED:
+        # A name is one worker, also if its process was started anew.
+        is_itself = table.codes == table.labels.index(_ITSELF)
+        table = replace(
+            table, items=np.where(is_itself, digest(ascii(worker).encode()), table.items)
+        )
+    return table.relabelled([worker if x in (UNNAMED, _ITSELF) else x for x in table.labels])
+
+
+def without_unnamed(merged: Snapshot) -> Snapshot:
+    """In a step, nobody can name such workers any more. Only their rates are still needed."""
+    return Snapshot.of(
+        (name, table.where(table.codes != table.labels.index(UNNAMED)))
+        if name.axis == AXIS and name != WORKERS.main_table and UNNAMED in table.labels
+        else (name, table)
+        for name, table in merged.tables.items()
+    )

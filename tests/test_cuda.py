@@ -227,6 +227,22 @@ def test_queued_work_is_billed_to_the_phase_that_queued_it():
     assert step_time.compute() == pytest.approx(logs["train/step_time"], rel=0.1)
 
 
+@one_gpu
+@pytest.mark.skipif(not ON_CUDA, reason="a CPU has no streams")
+def test_a_tensor_recorded_on_another_stream_is_read_once_it_is_there():
+    tracker, side = RLTracker(prefix=""), torch.cuda.Stream()
+    values = torch.zeros(4, device=DEVICE)
+    tracker.record("x", values + 1, by={"env": torch.zeros(4, dtype=torch.int64, device=DEVICE)})
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side), no_waiting():
+        torch.cuda._sleep(500_000_000)
+        values.fill_(3)
+        tracker.record("x", values, by={"env": values.long()})
+        tracker.record_rewards(values, group_ids=values.long())
+    logs = tracker.step()
+    assert [logs[key] for key in ("x", "by_env/0/x", "by_env/3/x", "pass_at_4")] == [2, 1, 3, 1]
+
+
 def fit_with_queued_work(**settings):
     """Return the rows with the true seconds of generation and reward, except for the first.
 

@@ -29,10 +29,12 @@ class Concern(NamedTuple):
 
 
 def per_step(values: Values, steps: int) -> Values:
-    """Average the counts and amounts, and leave only plain numbers."""
+    """Average the counts and amounts, and leave only plain, finite numbers."""
     averaged = dict(values)
     for key, value in values.items():
-        if isinstance(value, Count | Amount):
+        if value is not None and not math.isfinite(value):  # sums near the largest float overflow
+            averaged[key] = None
+        elif isinstance(value, Count | Amount):
             averaged[key] = int(value) if steps == 1 and isinstance(value, Count) else value / steps
     return averaged
 

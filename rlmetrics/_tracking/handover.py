@@ -1,5 +1,6 @@
 """A worker's data on its way to a trainer: what `drain` gives, and what `merge` makes of it."""
 
+import math
 import os
 import secrets
 from collections import OrderedDict
@@ -122,8 +123,12 @@ class Handover:
         try:
             with np.errstate(all="ignore"):
                 roster, closed = close_step(snapshot, families, Roster(self._settings.max_slices))
-                Reading(closed, families, roster).values()
+                values = Reading(closed, families, roster).values()
                 refusals.refused_calls(closed)
+            times = closed.tables[WORKERS.main_table].rows
+            are_finite = all(math.isfinite(value or 0) for value in values.values())
+            if not are_finite or not ((times >= 0) & (times < 2**53)).all():
+                raise ValueError("a value is infinite, or a time negative")
         except Exception as error:
             raise ValueError(f"The snapshot holds impossible values: {error!r:.200}") from None
 

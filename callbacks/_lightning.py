@@ -192,7 +192,7 @@ class RLMetricsCallback(_Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         _trainer.advance_logger_step(trainer, self._next_row)
-        self._calls_at_batch_start = self._run.recorder.calls
+        self._calls_at_batch_start = self._run.recorder.calls_of_this_thread
         # Under automatic optimization, the module cannot wrap the backward pass in a phase.
         self._run.mark("training" if pl_module.automatic_optimization else "other")
 
@@ -245,7 +245,7 @@ class RLMetricsCallback(_Callback):
         dataloader_idx: int = 0,
     ) -> None:
         self._run.use_dataloader(dataloader_idx)
-        self._calls_at_batch_start = self._run.recorder.calls
+        self._calls_at_batch_start = self._run.recorder.calls_of_this_thread
 
     def on_validation_batch_end(
         self,
@@ -293,7 +293,8 @@ class RLMetricsCallback(_Callback):
     on_test_end = on_validation_end
 
     def _recorded_by_module(self) -> list[str]:
-        before, now = self._calls_at_batch_start, self._run.recorder.calls
+        """What other threads record is other data, and must not hide the dict's by its timing."""
+        before, now = self._calls_at_batch_start, self._run.recorder.calls_of_this_thread
         return [family for family, calls in now.items() if calls > before.get(family, 0)]
 
     def _read(self, outputs: Any) -> None:

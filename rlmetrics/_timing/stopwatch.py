@@ -123,7 +123,8 @@ class Stopwatch:
         with self._lock:
             self._catch_up(finished, age_of)
             self._sheet.advance(self._clock())
-            lap = self._sheet.lap(owner)
+            # A task that steps is also paused by its thread, as between two `asyncio.run`.
+            lap = self._sheet.lap({owner, Owner(owner.thread, None)})
             self._sheet.clear()
             self._stepping_thread = owner.thread
             if until_resumed:

@@ -1,7 +1,7 @@
 """Adds up time while several threads and tasks are each in a phase of their own."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 OTHER = "other"
@@ -96,11 +96,15 @@ class Timesheet:
         for phase, seconds in lap.phases.items():
             self._phases[phase] += seconds
 
-    def lap(self, stepper: Hashable) -> Lap:
-        whole, pause = self._whole, self._pauses.get(stepper, _Span())
+    def lap(self, steppers: Collection[Hashable]) -> Lap:
+        """Take the pauses of these owners out of the step."""
+        whole, pauses = (
+            self._whole,
+            [self._pauses[each] for each in steppers if each in self._pauses],
+        )
         return Lap(
-            active=max(0.0, whole.running - pause.running),
-            busy=max(0.0, whole.busy - pause.busy) + self._elsewhere,
-            paused=pause.wall if stepper in self._pauses else None,
+            active=max(0.0, whole.running - sum(pause.running for pause in pauses)),
+            busy=max(0.0, whole.busy - sum(pause.busy for pause in pauses)) + self._elsewhere,
+            paused=sum(pause.wall for pause in pauses) if pauses else None,
             phases=dict(self._phases),
         )

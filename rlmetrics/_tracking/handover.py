@@ -63,7 +63,9 @@ class Handover:
         row = Table.single(WORKERS.layout, WORKERS.layout.row(times), _ITSELF, identity)
         # Beside other workers' data, this one's must be told apart now, or never.
         tables = self._attributed(own, UNNAMED) if merged.tables else own.tables.items()
-        snapshot = Snapshot.of([*tables, *merged.tables.items(), (WORKERS.main_table, row)])
+        only_relays = merged.tables and not own.tables and not lap.phases  # which is not idling
+        times_of_its_own = [] if only_relays else [(WORKERS.main_table, row)]
+        snapshot = Snapshot.of([*tables, *merged.tables.items(), *times_of_its_own])
         # Whoever merges this has admitted other names, so it may assume that none were kept.
         tables = Roster(self._settings.max_slices).bound(snapshot, for_anyone=True).tables
         tables = {

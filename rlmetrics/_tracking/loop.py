@@ -13,6 +13,7 @@ from rlmetrics._timing.stopwatch import Owner, Stopwatch, current_owner
 from rlmetrics._timing.timesheet import OTHER, PAUSED
 from rlmetrics._tracking.recorder import Recorder
 from rlmetrics._tracking.reporter import Reporter
+from rlmetrics._warnings import warn
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -106,6 +107,12 @@ class TimedBlock:
         self.__exit__()
 
     def __call__(self, function: F) -> F:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            warn(
+                f"{function!r} is a generator, whose work happens after the call that a decorator "
+                "times. Put `with` blocks around the work inside it."
+            )
+
         # Each call gets a block of its own, since calls may overlap.
         @functools.wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:

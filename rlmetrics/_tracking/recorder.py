@@ -1,7 +1,8 @@
 """One loop's open step on this rank."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from rlmetrics import _checks, _transport
@@ -73,6 +74,7 @@ class Recorder:
         self.strict = settings.on_bad_input == "raise"
         self.stopwatch = Stopwatch(settings.clock, running=running)
         self._calls: Counter[str] = Counter()
+        self._calls_by_thread: dict[int, Counter[str]] = defaultdict(Counter)
         self._pending, self._merged = Pending(self._bound), Pending(self._bound)
         self._lock = Lock()  # of the counts and the causes
         self._causes_sent: set[str] = set()
@@ -82,6 +84,11 @@ class Recorder:
         """How often each family has been recorded or merged in this step."""
         with self._lock:
             return self._calls.copy()
+
+    @property
+    def calls_of_this_thread(self) -> Counter[str]:
+        with self._lock:
+            return self._calls_by_thread[threading.get_ident()].copy()
 
     def record(
         self, name: str, arguments: Mapping[str, Any], names: Mapping[str, str] | None = None
@@ -154,6 +161,7 @@ class Recorder:
         """Take the step's data and times, which waits for the device. Follow it with `resume`."""
         with self._lock:
             calls, self._calls = self._calls, Counter()
+            self._calls_by_thread.clear()
         merged = self._merged.take().read()
         try:
             data = self._pending.take().read()
@@ -222,12 +230,15 @@ class Recorder:
     def clear(self) -> None:
         self._pending.take()
         self._merged.take()
-        self._calls = Counter()
+        with self._lock:
+            self._calls = Counter()
+            self._calls_by_thread.clear()
         self.stopwatch.restart()
 
-    def _count(self, calls: Iterable[str] | Counter[str]) -> None:
+    def _count(self, calls: Collection[str]) -> None:
         with self._lock:
             self._calls.update(calls)
+            self._calls_by_thread[threading.get_ident()].update(calls)
 
     def _choose_family(self, name: str, arguments: dict[str, Any]) -> Family:
         """Take from a call's arguments those that choose its family, and add what only we know."""

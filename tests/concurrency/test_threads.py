@@ -267,6 +267,31 @@ def test_threads_under_lightning_record_into_the_loop_that_their_handle_is_from(
     assert logger.column("train/total_num_tokens") == [10_011] * 2
 
 
+def test_another_threads_calls_do_not_hide_the_steps_dict():
+    def step(module, count):
+        in_a_thread(lambda: get_tracker(module).record_tokens(**tokens(7)))
+        return tokens(count)
+
+    assert fit([100], module=Scripted(step)).logger.column("train/total_num_tokens") == [107]
+
+
+def test_a_threads_pause_holds_for_its_task_that_steps():
+    line = Timeline()
+
+    async def iteration():
+        await line.sleep(1)
+        return line.tracker.step()
+
+    with line.tracker.paused():
+        line.clock.wait(10)
+    assert line.run(iteration()) == [{"step_time": 1, "time/other": 1, "time/paused": 10}]
+
+
+def test_decorating_a_generator_is_warned_of():
+    with pytest.warns(UserWarning, match="is a generator"):
+        assert list(RLTracker().phase("generation")(lambda: (yield 1))()) == [1]
+
+
 def test_without_a_fit_every_thread_records_into_the_evaluation():
     callback = RLMetricsCallback()
     handle, trainer = callback.tracker, make_trainer(callback)

@@ -98,6 +98,7 @@ def test_a_workers_drains_add_up_and_those_of_a_node_run_side_by_side():
     tracker.merge(node.drain(), worker="node")
     logs = tracker.step()
     rates = [logs[f"by_worker/{name}/generation_throughput"] for name in ("one", "node")]
+    assert logs["by_worker/node/idle_fraction"] == 0
     assert rates == pytest.approx([20, 100 + 100 / 9])
     assert logs["generation_throughput_per_gpu"] == pytest.approx(sum(rates) / 3)
 

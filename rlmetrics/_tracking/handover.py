@@ -62,10 +62,10 @@ class Handover:
         identity = self._nonce ^ os.getpid()  # a forked process is another worker too
         row = Table.single(WORKERS.layout, WORKERS.layout.row(times), _ITSELF, identity)
         # Beside other workers' data, this one's must be told apart now, or never.
-        tables = self._attributed(own, UNNAMED) if merged.tables else own.tables.items()
+        of_its_own = self._attributed(own, UNNAMED) if merged.tables else own.tables.items()
         only_relays = merged.tables and not own.tables and not lap.phases  # which is not idling
         times_of_its_own = [] if only_relays else [(WORKERS.main_table, row)]
-        snapshot = Snapshot.of([*tables, *merged.tables.items(), *times_of_its_own])
+        snapshot = Snapshot.of([*of_its_own, *merged.tables.items(), *times_of_its_own])
         # Whoever merges this has admitted other names, so it may assume that none were kept.
         tables = Roster(self._settings.max_slices).bound(snapshot, for_anyone=True).tables
         tables = {
@@ -103,11 +103,11 @@ class Handover:
         return layout_of(name, self._settings.families)
 
     def _check(self, snapshot: Snapshot) -> None:
-        for name, ours in self._meaning(snapshot).items():
-            if (theirs := snapshot.settings.get(name)) != ours:
+        for setting, ours in self._meaning(snapshot).items():
+            if (theirs := snapshot.settings.get(setting)) != ours:
                 raise ValueError(
-                    f"The snapshot was recorded with `{name}` = {theirs!s:.200}, and this tracker "
-                    f"has {ours}, so its sums mean something else. Give both the same settings."
+                    f"The snapshot was recorded with `{setting}` = {theirs!s:.200}, and this "
+                    f"tracker has {ours}, so its sums mean something else. Give both the same."
                 )
         for name, table in snapshot.tables.items():
             has_labels = name.axis or name.family in (CUTS, refusals.NOTICES)

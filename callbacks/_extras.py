@@ -11,10 +11,12 @@ from rlmetrics._inputs.convert import to_tensor
 from rlmetrics._inputs.ragged import Ragged
 from rlmetrics._inputs.rewards import read_rewards
 from rlmetrics._inputs.rows import to_rows
-from rlmetrics._inputs.slices import is_one_label
+from rlmetrics._inputs.samples import Samples
+from rlmetrics._inputs.slices import is_one_label, read_labels
 
 # The dict's name, and that of the argument of `record_rewards`.
 REWARD_EXTRAS = {"group_ids": "group_ids", "reward_parts": "parts", "passed": "passed"}
+LOGPROB_EXTRAS = ("token_ids", "trainer_entropy", "sample_ids")
 
 
 def fitting_reward_extras(
@@ -50,6 +52,38 @@ def _try_reading(rewards: Tensor, argument: str, value: Any) -> None:
     fault = batch.samples.faults.get("passed")
     if fault is not None and (not fault.is_cpu or fault):
         raise ValueError("It must hold bools; on the CPU, 0 and 1 will do.")
+
+
+def fitting_logprob_extras(
+    found: Mapping[str, Any], ignore: Callable[[str, str], None]
+) -> dict[str, Any]:
+    """Return the entries that line up with the log-probs. They only sharpen the diagnosis."""
+    fitting = {}
+    for name in found.keys() & LOGPROB_EXTRAS:
+        try:
+            if name == "sample_ids":
+                _try_sample_ids(found)
+            elif not any(
+                have_one_layout(found[name], found[f"{side}_logprobs"])
+                for side in ("trainer", "sampler")
+            ):
+                raise ValueError("It does not have the log-probs' shape.")
+        except (TypeError, ValueError) as error:
+            ignore(name, str(error))
+        else:
+            fitting[name] = found[name]
+    return fitting
+
+
+def _try_sample_ids(found: Mapping[str, Any]) -> None:
+    if "cu_seqlens" in found:
+        count = len(found["cu_seqlens"]) - 1
+    else:
+        shape = to_rows("trainer_logprobs", found["trainer_logprobs"], may_miss_rows=True).shape
+        count = (shape[0] or 0) if len(shape) > 1 else 1
+    read_labels(
+        "sample_ids", found["sample_ids"], Samples("logprobs", (count,), torch.device("cpu"))
+    )
 
 
 def have_one_layout(first: Any, second: Any) -> bool:

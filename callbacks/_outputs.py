@@ -1,6 +1,7 @@
 """Records the dict that a Lightning step returns."""
 
 import difflib
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Number
@@ -14,14 +15,29 @@ from rlmetrics._inputs.tokens import RightPadded
 from rlmetrics._inputs.turns import OneTurn
 from rlmetrics._tracking.refusals import with_outcome
 from rlmetrics._tracking.run import Run
-from rlmetrics.callbacks._extras import REWARD_EXTRAS, fitting_reward_extras, have_one_layout
+from rlmetrics.callbacks._extras import (
+    LOGPROB_EXTRAS,
+    REWARD_EXTRAS,
+    fitting_logprob_extras,
+    fitting_reward_extras,
+    have_one_layout,
+)
 
 _PROMPT = ("prompt_mask", "prompt_lengths")
 _GENERATION = ("generation_mask", "generation_lengths")
 _TOKENS = (*_PROMPT, *_GENERATION, "env_mask", "env_lengths", "truncated")
 _LOGPROBS = ("trainer_logprobs", "sampler_logprobs")
 _LAYOUT = ("sample_mask", "cu_seqlens")
-_NAMES = (*_TOKENS, *_LOGPROBS, "loss_mask", "policy_lag", "rewards", *REWARD_EXTRAS, *_LAYOUT)
+_NAMES = (
+    *_TOKENS,
+    *_LOGPROBS,
+    "loss_mask",
+    "policy_lag",
+    "rewards",
+    *REWARD_EXTRAS,
+    *LOGPROB_EXTRAS,
+    *_LAYOUT,
+)
 # A family is recorded when the dict has a name from each of its groups.
 _NEEDS = {
     "tokens": (_PROMPT, _GENERATION),
@@ -69,7 +85,7 @@ class OutputReader:
             ours: value
             for ours, theirs in self._names.items()
             if (value := outputs.get(theirs)) is not None
-            and (ours in ("policy_lag", *REWARD_EXTRAS) or not _is_scalar(value))
+            and (ours in ("policy_lag", *REWARD_EXTRAS, *LOGPROB_EXTRAS) or not _is_scalar(value))
         }
         self._seen = [name for name, value in outputs.items() if value is not None]
         self._found, self._entries = list(found), list(outputs)
@@ -98,6 +114,7 @@ class OutputReader:
             if "cu_seqlens" not in found:  # a packed row has no padded prompts to compare
                 arguments |= pick("prompt_mask")
             arguments |= {"mask": _loss_mask(found), "generation_mask": _turns(found), "by": by}
+            arguments |= fitting_logprob_extras(found, functools.partial(self._ignore, run))
             run.recorder.record("logprobs", arguments, names | {"mask": mask_name})
         if "rewards" in wanted:
             arguments = pick("rewards", "sample_mask") | self._reward_extras(found, run)
@@ -118,13 +135,14 @@ class OutputReader:
             name: found[name] for name in REWARD_EXTRAS if name in found and name not in unasked
         }
 
-        def ignore(name: str, why: str) -> None:
-            run.recorder.notify(f"{self._names[name]!r} in the step's dict is ignored. {why}")
-
+        ignore = functools.partial(self._ignore, run)
         # An entry that has fitted once is ours. Going on without it would change pass@k.
         untried = {n: value for n, value in extras.items() if n not in self._fitting_extras}
         self._fitting_extras.update(fitting_reward_extras(found["rewards"], untried, ignore))
         return {REWARD_EXTRAS[n]: value for n, value in extras.items() if n in self._fitting_extras}
+
+    def _ignore(self, run: Run, name: str, why: str) -> None:
+        run.recorder.notify(f"{self._names[name]!r} in the step's dict is ignored. {why}")
 
     def complaint(self, hook: str, recorded: Collection[str]) -> str | None:
         """Say what the hook's last output lacked, given the families that were recorded."""

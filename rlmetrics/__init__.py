@@ -12,7 +12,7 @@ Use the metrics on their own, `RLTracker` in any training loop, or the adapters 
 """
 
 from rlmetrics import functional, testing
-from rlmetrics._diagnosis.result import Diagnosis
+from rlmetrics._diagnosis.result import Diagnosis, Finding
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._tracking.tracker import RLTracker
 from rlmetrics.metrics import (
@@ -35,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CriticStats",
     "Diagnosis",
+    "Finding",
     "GradNorm",
     "JSDivergence",
     "LogitDivergence",

@@ -12,7 +12,7 @@ from torch import Tensor
 
 # Enough for every family at once. It depends on no setting, so ranks whose settings differ still
 # complete their first collective, and can then be told so.
-FIRST_ENVELOPE = 24 * 1024
+FIRST_ENVELOPE = 72 * 1024
 _SIZE_BYTES = 8
 # An envelope that grew goes back to a smaller size after this many exchanges that would have fit.
 _PATIENCE = 256
@@ -64,7 +64,7 @@ class Envelope:
 
     def _with_room(self, needed: int) -> int:
         """A quarter more, so that data whose size wavers does not outgrow it again."""
-        return max(self._first_size, (needed * 5 // 4 + 1023) // 1024 * 1024)
+        return max(self._first_size, (needed * 5 // 4 + 1023) // 1072 * 1024)
 
     def _gather_once(self, message: bytes, group: Any) -> npt.NDArray[np.uint8]:
         room = self.size - _SIZE_BYTES

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS, Diagnosis
-from rlmetrics._inputs.convert import Data
+from rlmetrics._inputs.convert import By, Data
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
 from rlmetrics._warnings import warn
 from rlmetrics.functional import valid_logprobs
@@ -84,6 +84,11 @@ def assert_logprob_parity(
     sample_mask: Data | None = None,
     cu_seqlens: Data | None = None,
     kl_bands: Sequence[float] = DEFAULT_KL_BANDS,
+    generation_mask: Data | None = None,
+    by: By | None = None,
+    token_ids: Data | None = None,
+    trainer_entropy: Data | None = None,
+    sample_ids: Data | None = None,
 ) -> Diagnosis:
     """Fail unless the diagnosis is `"ok"` and every selected token is valid.
 
@@ -100,13 +105,21 @@ def assert_logprob_parity(
         sample_mask=sample_mask,
         cu_seqlens=cu_seqlens,
         kl_bands=kl_bands,
+        generation_mask=generation_mask,
+        by=by,
+        token_ids=token_ids,
+        trainer_entropy=trainer_entropy,
+        sample_ids=sample_ids,
     )
     if diagnosis.severity == "ok" and not diagnosis.evidence["invalid_logprob_tokens"]:
         if diagnosis.cause == "unknown":
             warn(f"parity rests on the KL alone. {diagnosis}")
         return diagnosis
     logprobs = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
-    worst = _worst_tokens(read_tokens(logprobs, mask, sample_mask, cu_seqlens), cu_seqlens)
+    worst = _worst_tokens(
+        read_tokens(logprobs, generation_mask if mask is None else mask, sample_mask, cu_seqlens),
+        cu_seqlens,
+    )
     reason = "some log-probs are invalid. The rest: " if diagnosis.severity == "ok" else ""
     raise AssertionError("\n".join([f"Sampler and trainer disagree: {reason}{diagnosis}", *worst]))
 

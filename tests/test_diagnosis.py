@@ -43,7 +43,7 @@ def test_thin_or_unfamiliar_data_is_unknown():
     batch = real_rollout("temperature__sampler_only_0.7")
     assert diagnose(**take(batch, slice(1))).cause == "unknown"
     greedy = batch | {"sampler_logprobs": torch.zeros(16, 32)}
-    assert diagnose(**greedy).cause == "unknown"
+    assert diagnose(**greedy).cause == "greedy"
     empty = diagnose(**take(batch, slice(0)))
     assert (empty.cause, empty.severity) == ("unknown", "warning")
 
@@ -77,7 +77,7 @@ def test_outliers_are_an_error_once_they_are_large(gap, severity):
 def test_gaps_too_large_for_rounding_are_not_called_noise():
     batch = real_rollout("noise__bf16_sampler")
     batch["trainer_logprobs"][:4] = batch["trainer_logprobs"][:4].roll(1, 1)
-    assert diagnose(**batch).cause == "unknown"
+    assert diagnose(**batch).cause == "shifted"
 
 
 def test_the_state_merges_to_the_same_diagnosis():

@@ -6,12 +6,33 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from rlmetrics._kernels.evidence import FIRST_EXPONENT, LEVELS
+import numpy as np
+
 from rlmetrics._kernels.histograms import Counts
 
+# The gap table counts tokens by the sampler's probability, from the likeliest band to the rarest,
+# by the gap's sign, and by the level of the relative gap. Level 0 holds the negligible gaps, and
+# each further one starts at twice the size of the one before.
+BAND_EDGES = (0.9, 0.5, 0.1, 0.01)
+FIRST_EXPONENT = -9
+LEVELS = 13
+GAP_TABLE = (len(BAND_EDGES) + 1, 2, LEVELS)
 LEVEL_STARTS = [2.0 ** (FIRST_EXPONENT + level) for level in range(LEVELS)]
 ENOUGH_TOKENS = 64
 ENOUGH_IN_A_GROUP = 12
+
+
+def gap_table(sampler: Counts, gap: Counts) -> Counts:
+    """An error `e` in a token's logit moves its log-prob by about `e (1 - p)`.
+
+    Dividing by that puts likely and rare tokens on one scale. The 0.001 keeps rounding on certain
+    tokens small.
+    """
+    relative = abs(gap) / (1.001 - np.exp(np.minimum(sampler, sampler + gap)))
+    level = (np.searchsorted(LEVEL_STARTS, relative, side="right") - 1).clip(min=0)
+    band = (np.exp(sampler)[:, None] < BAND_EDGES).sum(1)
+    cells = (2 * band + (gap < 0)) * LEVELS + level
+    return np.bincount(cells, minlength=math.prod(GAP_TABLE)).reshape(GAP_TABLE)
 
 
 class Tally(NamedTuple):
@@ -82,7 +103,7 @@ class Gaps:
         return (self[1:] if self[1:].tokens >= 8 else self).quantile(share)
 
     @cached_property
-    def splits(self) -> list["Split"]:
+    def splits(self) -> list["BandSplit"]:
         """Ways to split the tokens into likely and rarer ones.
 
         What is likely depends on the text's entropy, so there are several. Some leave out the
@@ -92,7 +113,7 @@ class Gaps:
         for start, end in ((0, 2), (1, 2), (1, 3), (1, 4)):
             likely = self[start:end]
             direction = +1 if likely.tally(+1).share > 0.5 else -1
-            splits.append(Split(likely, self[end:], direction, likely.quantile(0.75)))
+            splits.append(BandSplit(likely, self[end:], direction, likely.quantile(0.75)))
         return splits
 
     def _higher_and_lower(self, level: int) -> tuple[float, float]:
@@ -102,7 +123,7 @@ class Gaps:
         return higher, lower
 
 
-class Split(NamedTuple):
+class BandSplit(NamedTuple):
     likely: Gaps
     rarer: Gaps
     direction: int  # in which most of the likely tokens moved

@@ -1,8 +1,8 @@
 """What a diagnosis returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal
 
 Cause = Literal[
     "exact",
@@ -14,27 +14,74 @@ Cause = Literal[
     "unrelated",
     "padding",
     "outliers",
+    "hidden_sampling",
+    "penalty",
+    "greedy",
+    "some_samples",
+    "later_turns",
+    "position",
+    "packing",
+    "drift",
     "unknown",
 ]
 Severity = Literal["ok", "warning", "error"]
+SEVERITIES: tuple[Severity, ...] = ("ok", "warning", "error")
 
 Numbers = Mapping[str, float]
 
 DEFAULT_KL_BANDS = (5e-3, 2e-2)
 
 
-class Finding(NamedTuple):
-    """What a rule returns when it fits."""
+@dataclass(frozen=True)
+class Finding:
+    """One cause that holds.
+
+    Attributes:
+        where: Its place, if it has one: a slice, a `turn`, a `position` or `since_step`.
+        estimate: Its size, if it has one, as `{"temperature": 0.7}`.
+    """
 
     cause: Cause
-    seen: str
-    advice: str
-    evidence: Numbers
+    severity: Severity
+    message: str
+    where: dict[str, str | int] = field(default_factory=dict)
+    estimate: dict[str, float] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.cause} ({self.severity}): {self.message}"
+
+
+@dataclass(frozen=True)
+class WorstToken:
+    """One of the tokens with the largest gaps.
+
+    Attributes:
+        sample: Its id from `sample_ids`, or else its row in the call.
+        position: Its column, or its offset in a packed sample.
+        token_id: `None` unless `token_ids` was given.
+        slices: Its value on each axis of `by`.
+    """
+
+    sample: str | int
+    position: int
+    turn: int
+    token_id: int | None
+    trainer_logprob: float
+    sampler_logprob: float
+    slices: dict[str, str | int]
+
+    def __str__(self) -> str:
+        about = [f"sample {self.sample!r}", f"position {self.position}"]
+        about += [f"turn {self.turn}"] * (self.turn > 0)
+        about += [f"token {self.token_id}"] * (self.token_id is not None)
+        about += [f"{axis} {value!r}" for axis, value in self.slices.items()]
+        logprobs = f"trainer {self.trainer_logprob:.4f}, sampler {self.sampler_logprob:.4f}"
+        return f"{', '.join(about)}: {logprobs}"
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Why sampler and trainer disagree.
+    """Why sampler and trainer disagree. `cause`, `severity` and `message` are the first finding's.
 
     Attributes:
         cause: The name of the cause; see docs/diagnosis.md.
@@ -42,12 +89,17 @@ class Diagnosis:
         evidence: The numbers behind the verdict. Beyond `compared_tokens` and `gen_kl_error`,
             their names depend on the cause, and are meant for reading.
         message: What was seen, and what to check.
+        findings: Every cause that holds: the most severe first, then the one that explains most.
+        worst: Up to 16 tokens with the largest gaps, worst first.
     """
 
     cause: Cause
     severity: Severity
     evidence: Mapping[str, float]
     message: str
+    findings: tuple[Finding, ...] = ()
+    worst: tuple[WorstToken, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.cause} ({self.severity}): {self.message}"
+        further = (f"\nAlso {finding}" for finding in self.findings[1:])
+        return f"{self.cause} ({self.severity}): {self.message}{''.join(further)}"

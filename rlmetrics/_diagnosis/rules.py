@@ -1,148 +1,189 @@
-"""Tries one rule per cause, each derived from how that fault acts on log-probs.
+"""From the evidence of a step to its diagnosis: the findings, their severities and messages."""
 
-Healthy noise is not quite unbiased: one rounding of the weights meets the same phrases again and
-again. So no rule rests on statistical significance alone. Each also needs an effect that noise
-does not reach, however many tokens there are.
-"""
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from collections.abc import Callable, Mapping, Sequence
-
-from rlmetrics._diagnosis import sampling_faults, scoring_faults
+from rlmetrics._diagnosis import first_release, scoring_faults
+from rlmetrics._diagnosis.causes import CAUSES, Seen, is_fault
 from rlmetrics._diagnosis.gaps import ENOUGH_IN_A_GROUP, ENOUGH_TOKENS, Gaps
-from rlmetrics._diagnosis.result import Cause, Diagnosis, Finding, Numbers, Severity
+from rlmetrics._diagnosis.result import SEVERITIES, Diagnosis, Finding, Numbers, WorstToken
+from rlmetrics._diagnosis.search import find_faults
+from rlmetrics._diagnosis.splits import SliceSums, worst_slice
+from rlmetrics._diagnosis.tokens import Tokens
+from rlmetrics._kernels.token_sample import read_sampled
 from rlmetrics._state.layout import Totals
 
 _ROUTINE_OUTLIER_KL = 0.1  # mild outliers are routine in mixture-of-experts models
 _LOUDEST_NOISE_KL = 1.0  # int8 activations in a small model reach 0.6
-_SEVERITY: dict[Cause, Severity] = {
-    "exact": "ok",
-    "outliers": "warning",
-    "temperature": "error",
-    "sampling_filter": "error",
-    "shifted": "error",
-    "unrelated": "error",
-    "padding": "error",
-}
+_LEAVE_ROOM_FOR_OUTLIERS = ("temperature", "sampling_filter", "hidden_sampling")
 
 
-def diagnose_totals(
-    totals: Totals, values: Mapping[str, float | None], kl_bands: Sequence[float]
+class Evidence(NamedTuple):
+    """The mismatch's merged totals and keys, and what lies in the tables beside them."""
+
+    totals: Totals
+    keys: Numbers
+    slices: Mapping[str, Mapping[str | int, SliceSums]]
+    worst: tuple[WorstToken, ...]
+
+
+def nothing_to_diagnose() -> Diagnosis:
+    message = "No log-probs were reported. Record some, and end the step first."
+    counts = {"compared_tokens": 0, "invalid_logprob_tokens": 0}
+    return _diagnosis([Finding("unknown", "warning", message)], counts, ())
+
+
+def diagnose_evidence(
+    evidence: Evidence, kl_bands: Sequence[float], drift: Seen | None = None
 ) -> Diagnosis:
-    """Diagnose a merged `LogprobMismatch` state, given with the values derived from it."""
-    keys = {key: value for key, value in values.items() if value is not None}
-    tokens, invalid = keys["compared_tokens"], keys["invalid_logprob_tokens"]
-    evidence: dict[str, float] = {"compared_tokens": int(tokens), "invalid_logprob_tokens": invalid}
+    keys = evidence.keys
+    count, invalid = keys["compared_tokens"], keys["invalid_logprob_tokens"]
+    numbers: dict[str, float] = {"compared_tokens": int(count), "invalid_logprob_tokens": invalid}
     left_out = f" {invalid:,} invalid tokens were left out." if invalid else ""
-    mostly_invalid = invalid >= max(tokens, ENOUGH_TOKENS / 2)
-    finding = None
-    if tokens:
-        gaps = Gaps.from_table(totals["gap_table"])
-        finding = next(found for rule in _RULES if (found := rule(totals, keys, gaps)))
-        evidence["gen_kl_error"] = keys["gen_kl_error"]
+    seen = _observe(evidence, drift) if count else []
+    if count:
+        numbers["gen_kl_error"] = keys["gen_kl_error"]
 
     # A filter in the trainer makes the tokens that it cuts invalid. Otherwise the rest says little.
-    if mostly_invalid and (finding is None or finding.cause != "sampling_filter"):
+    is_filtered = any(each.cause == "sampling_filter" for each in seen)
+    if invalid >= max(count, ENOUGH_TOKENS / 2) and not is_filtered:
         message = (
-            f"{invalid:,} of {tokens + invalid:,} tokens are invalid. Check for NaN in either "
+            f"{invalid:,} of {count + invalid:,} tokens are invalid. Check for NaN in either "
             "model, and that both sides are log-probs: not losses, probabilities or logits."
         )
-        return Diagnosis("unknown", "error", evidence, message)
-    if finding is None:
+        return _diagnosis([Finding("unknown", "error", message)], numbers, evidence.worst)
+    if not seen:
         message = "No valid tokens were compared. Check the mask, and that both are log-probs."
-        return Diagnosis("unknown", "warning", evidence, message + left_out)
+        return _diagnosis([Finding("unknown", "warning", message + left_out)], numbers, ())
 
-    kl = keys["gen_kl_error"]
-    graded: Severity = "ok" if kl <= kl_bands[0] else "warning" if kl <= kl_bands[1] else "error"
-    severity = _SEVERITY.get(finding.cause, graded)
-    if finding.cause == "outliers" and kl > _ROUTINE_OUTLIER_KL:
-        severity = "error"
-    message = f"{finding.seen} KL {kl:.2g} over {tokens:,} tokens.{left_out}"
-    if severity != "ok" or finding.cause == "unknown":
-        message += f" {finding.advice}"
-    return Diagnosis(finding.cause, severity, evidence | dict(finding.evidence), message)
-
-
-def _exact(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
-    """Two float32 implementations differ by about 1e-5, and float16 by a hundred times that."""
-    largest = keys["logprob_abs_diff_max"]
-    if largest > 2e-3 or keys["gen_kl_error"] > 1e-8:
-        return None
-    message = "On these tokens, sampler and trainer agree up to float32 rounding."
-    return Finding("exact", message, "", {"logprob_abs_diff_max": largest})
+    ranked = [(_severity(each, evidence, kl_bands), each) for each in seen]
+    ranked.sort(key=lambda pair: (-pair[0], -pair[1].explains))
+    findings = []
+    for severity, each in ranked:
+        message = f"{each.text} KL {keys['gen_kl_error']:.2g} over {count:,} tokens.{left_out}"
+        if severity or each.cause == "unknown":
+            message += f" {each.advice or CAUSES[each.cause].advice}"
+        findings.append(
+            Finding(each.cause, SEVERITIES[severity], message, each.where, each.estimate)
+        )
+        numbers = {**each.evidence, **numbers}
+    return _diagnosis(findings, numbers, evidence.worst)
 
 
-def _too_thin(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
-    if gaps.tokens >= ENOUGH_TOKENS:
-        return None
-    return Finding(
-        "unknown", "There are too few tokens to name a cause.", "Record 500 or more.", {}
-    )
+def _diagnosis(
+    findings: list[Finding], numbers: Numbers, worst: tuple[WorstToken, ...]
+) -> Diagnosis:
+    first = findings[0]
+    return Diagnosis(first.cause, first.severity, numbers, first.message, tuple(findings), worst)
 
 
-def _one_sided_part(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
-    """Against a filler of 0, every relative gap is about 1 or more, and all have the same sign."""
-    far = max((gaps.tally(direction, 0.5) for direction in (+1, -1)), key=lambda tally: tally.along)
-    if far.share < 0.97 or far.along < max(2 * ENOUGH_IN_A_GROUP, gaps.tokens / 10):
-        return None
-    return Finding(
-        "unknown",
-        f"{far.along / gaps.tokens:.0%} of the tokens are far apart, all in one direction.",
-        "Check that `mask` leaves out the padding. Then check temperature, filters, penalties and "
-        "greedy decoding.",
-        {"share_far_apart": far.along / gaps.tokens},
-    )
+def _observe(evidence: Evidence, drift: Seen | None) -> list[Seen]:
+    totals, keys, slices, _ = evidence
+    tokens = Tokens.of(read_sampled(totals["token_sample"]))
+    stored = totals[first_release.PART]
+    gaps = tokens.gaps if stored is None else Gaps.from_table(stored["gap_table"])
+    # Two float32 implementations differ by about 1e-5, and float16 by a hundred times that.
+    is_exact = keys["logprob_abs_diff_max"] <= 2e-3 and keys["gen_kl_error"] <= 1e-8
+    faults = []
+    if stored is not None and not is_exact:
+        faults = first_release.find_faults(stored, keys, gaps)
+    elif gaps.tokens >= ENOUGH_TOKENS:
+        faults = find_faults(tokens)
+
+    if in_slice := worst_slice(slices, keys["logprob_abs_diff_max"]):
+        faults = _placed(faults, in_slice)
+    has_room = all(each.cause in _LEAVE_ROOM_FOR_OUTLIERS for each in faults)
+    if has_room and keys["compared_tokens"] >= ENOUGH_TOKENS and not is_exact:
+        outliers = scoring_faults.outliers(totals, keys, gaps)
+        faults += [outliers] if outliers else []
+    if drift and all(each.cause in ("outliers", "hidden_sampling") for each in faults):
+        faults = [drift, *(each for each in faults if each.cause != "outliers")]
+    if faults:
+        return faults
+    if is_exact:
+        text = "On these tokens, sampler and trainer agree up to float32 rounding."
+        return [Seen("exact", text, {"logprob_abs_diff_max": keys["logprob_abs_diff_max"]})]
+    return [_no_fault(keys, gaps, tokens)]
 
 
-def _stale(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
-    """Older weights look like noise, so only the reported lag can tell them apart."""
-    if not (lag := keys.get("policy_lag_max")):
-        return None
-    return Finding(
-        "stale",
-        f"The sampler's weights are up to {lag:g} updates behind, and no fault shows.",
-        "Sync more often, or correct for the gap with importance weights.",
-        {"policy_lag_max": lag},
-    )
+def _placed(faults: list[Seen], in_slice: Seen) -> list[Seen]:
+    """Give the slice to the faults that move log-probs. If there are none, it is the finding."""
+    if all(each.cause == "hidden_sampling" for each in faults):
+        return [in_slice, *faults]
+    first, *others = sorted(faults, key=lambda each: -each.explains)
+    if first.cause == "unrelated":
+        return [in_slice, *others]
+    text = f"{first.text} {in_slice.text}"
+    return [replace(first, text=text, where=first.where | in_slice.where), *others]
 
 
-def _noise(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding:
-    """Rounding moves tokens both ways. A strong lean that fits no rule above is left unnamed."""
-    evidence = {"relative_gap_median": gaps.typical(0.5)}
+def _no_fault(keys: Numbers, gaps: Gaps, tokens: Tokens) -> Seen:
+    lag, kl = keys.get("policy_lag_max"), keys["gen_kl_error"]
+    if gaps.tokens < ENOUGH_TOKENS and not (lag and keys["compared_tokens"] >= ENOUGH_TOKENS):
+        copies = " that differ" * (keys["compared_tokens"] >= ENOUGH_TOKENS)
+        text = f"There are too few tokens{copies} to name a cause."
+        return Seen("unknown", text, advice="Record 500 or more.")
+    # Against a filler of 0, every relative gap is about 1 or more, and all have the same sign.
+    far = max((gaps.tally(direction, 0.5) for direction in (+1, -1)), key=lambda t: t.along)
+    if (
+        far.share >= 0.97
+        and far.along >= max(2 * ENOUGH_IN_A_GROUP, gaps.tokens / 10)
+        and (not lag or kl > _LOUDEST_NOISE_KL / 10)
+    ):
+        text = f"{far.along / gaps.tokens:.0%} of the tokens are far apart, all in one direction."
+        advice = f"Check that `mask` leaves out the padding. {CAUSES['unknown'].advice}"
+        return Seen("unknown", text, {"share_far_apart": far.along / gaps.tokens}, advice=advice)
+    numbers = {"relative_gap_median": gaps.typical(0.5)}
+    hints = _hints(keys, tokens)
+    if kl > _LOUDEST_NOISE_KL and gaps.typical(0.5) > 0.5:
+        text = "The gaps are too large for rounding or a lag, and no known cause fits."
+        advice = f"Check the mask, and that both sides hold the same model.{hints}"
+        return Seen("unknown", text, numbers, advice=advice)
+    if lag:
+        text = f"The sampler's weights are up to {lag:g} updates behind, and the gap fits a lag."
+        return Seen("stale", text, {"policy_lag_max": lag}, advice=CAUSES["stale"].advice + hints)
     for likely, _, direction, _ in gaps.splits:
         moved = likely.tally(direction, 0.25)
         if moved.share >= 0.97 and moved.along >= max(2 * ENOUGH_IN_A_GROUP, likely.tokens / 2):
-            return Finding(
-                "unknown",
-                f"The likely tokens are consistently {'higher' if direction > 0 else 'lower'} in "
-                "the trainer, but no known cause fits.",
-                "Check temperature, filters, penalties and greedy decoding.",
-                evidence,
-            )
-    advice = "Check that the weights are synced, that dropout is off, and the sampler's precision."
-    if "policy_lag_max" not in keys:
-        advice += " Pass `policy_lag` to tell stale weights from noise."
-    if not totals["gaps_by_padding"].any():
-        advice += " Pass `prompt_mask` to check the padding."
-    if keys["gen_kl_error"] > _LOUDEST_NOISE_KL:
-        seen = "The gaps are too large for rounding, and no known cause fits."
-        advice = f"Check the mask, and whether some rows are shifted or swapped. {advice}"
-        return Finding("unknown", seen, advice, evidence)
-    seen = "The gaps go both ways, as they do from reduced precision or quantisation."
-    return Finding("noise", seen, advice, evidence)
+            side = "higher" if direction > 0 else "lower"
+            text = f"The likely tokens are consistently {side} in the trainer, but no known cause fits."
+            return Seen("unknown", text, numbers, advice=CAUSES["unknown"].advice + hints)
+    text = "The gaps go both ways, in no pattern that names a cause."
+    return Seen("noise", text, numbers, advice=CAUSES["noise"].advice + hints)
 
 
-# The first rule that fits decides. Faults that break everything come before the subtle ones.
-_RULES: tuple[Callable[[Totals, Numbers, Gaps], Finding | None], ...] = (
-    _exact,
-    _too_thin,
-    scoring_faults.shifted,
-    scoring_faults.padding,
-    scoring_faults.unrelated,
-    scoring_faults.outliers,
-    sampling_faults.temperature,
-    sampling_faults.sampling_filter,
-    sampling_faults.temperature_of_flat_model,
-    _one_sided_part,
-    _stale,
-    _noise,
-)
+def _hints(keys: Numbers, tokens: Tokens) -> str:
+    facts = tokens.facts
+    lacking = {
+        "`policy_lag` to tell stale weights from noise": "policy_lag_max" not in keys,
+        "`prompt_mask` to check the padding": not (facts.is_padded >= 0).any(),
+        "`trainer_entropy` to check for hidden sampling": not (facts.entropy >= 0).any(),
+        "`token_ids` to check for penalties": not (facts.token >= 0).any(),
+    }
+    hints = [hint for hint, is_lacking in lacking.items() if is_lacking]
+    return f" Pass {'; '.join(hints)}." if hints else ""
+
+
+def _severity(seen: Seen, evidence: Evidence, kl_bands: Sequence[float]) -> int:
+    """Return an index of `SEVERITIES`."""
+    kl, least = evidence.keys["gen_kl_error"], SEVERITIES.index(CAUSES[seen.cause].least_severity)
+    if least == 2 or seen.cause == "exact":
+        return least
+    graded = sum(kl > band for band in kl_bands)
+    if seen.cause == "outliers":
+        graded = 2 * (kl > _ROUTINE_OUTLIER_KL)
+    # A run must not be stopped for a handful of tokens, or for one.
+    is_thin = evidence.keys["compared_tokens"] < ENOUGH_TOKENS or _rests_on_one_token(evidence)
+    return max(int(is_fault(seen.cause)), min(graded, 1) if is_thin else graded)
+
+
+def _rests_on_one_token(evidence: Evidence) -> bool:
+    if not evidence.worst:
+        return False
+    gap = min(30.0, evidence.worst[0].trainer_logprob - evidence.worst[0].sampler_logprob)
+    return (
+        math.expm1(gap) - gap
+        > 0.8 * evidence.keys["gen_kl_error"] * evidence.keys["compared_tokens"]
+    )

@@ -1,11 +1,11 @@
-"""Rules for sampling settings that reshape the distribution on one side only."""
+"""Sampling settings, told by which way likely and rare tokens move. These need no entropy."""
 
-from rlmetrics._diagnosis.gaps import LEVEL_STARTS, Gaps, Tally
-from rlmetrics._diagnosis.result import Finding, Numbers
-from rlmetrics._state.layout import Totals
+from rlmetrics._diagnosis.causes import Seen
+from rlmetrics._diagnosis.gaps import ENOUGH_TOKENS, LEVEL_STARTS, Gaps, Tally
+from rlmetrics._diagnosis.result import Numbers
 
 
-def temperature(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
+def temperature(sums: Numbers, gaps: Gaps) -> Seen | None:
     """Scaling the logits by b moves a log-prob by about (b - 1) (log p + entropy).
 
     So all likely tokens move one way, and the rare ones move the other way.
@@ -26,15 +26,17 @@ def temperature(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
         if strong or (back.share >= 0.8 and back.sigmas >= 3):
             shares = {"likely_moved_one_way": moved.share, "rare_moved_back": back.share}
             return _temperature_finding(direction, shares)
-    return None
+    return _temperature_of_flat_model(sums, gaps)
 
 
-def temperature_of_flat_model(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
+def _temperature_of_flat_model(totals: Numbers, gaps: Gaps) -> Seen | None:
     """An untrained model has no likely tokens, but one entropy: its gap is linear in log p."""
+    if gaps.tokens < ENOUGH_TOKENS / 2:
+        return None
     tokens, gap, logprob = gaps.tokens, totals["sum_d"], totals["sum_s"]
     logprob_spread = totals["sum_ss"] - logprob**2 / tokens
     gap_spread = totals["sum_dd"] - gap**2 / tokens
-    if logprob_spread < 1e-5 * totals["sum_ss"] or keys["sampler_log_ppl"] < 1.5:
+    if logprob_spread <= 1e-5 * totals["sum_ss"] or totals["sampler_log_ppl"] < 1.5:
         return None
     covariance = totals["sum_sd"] - gap * logprob / tokens
     slope = covariance / logprob_spread
@@ -45,36 +47,31 @@ def temperature_of_flat_model(totals: Totals, keys: Numbers, gaps: Gaps) -> Find
     return _temperature_finding(+1 if slope > 0 else -1, {"logit_scale": 1 + slope})
 
 
-def _temperature_finding(direction: int, evidence: Numbers) -> Finding:
+def _temperature_finding(direction: int, evidence: Numbers) -> Seen:
     sharper, flatter = ("trainer", "sampler")[::direction]
-    return Finding(
+    return Seen(
         "temperature",
         f"The {sharper}'s distribution is sharper than the {flatter}'s: a temperature is applied "
         f"on one side only (below 1 on the {sharper}, or above 1 on the {flatter}).",
-        "Divide both sides' logits by the same temperature, and check whether the engine returns "
-        "log-probs from before or after it.",
         evidence,
     )
 
 
-def sampling_filter(totals: Totals, keys: Numbers, gaps: Gaps) -> Finding | None:
+def sampling_filter(gaps: Gaps) -> Seen | None:
     """Renormalising over the kept tokens raises each of them, rare or likely, and lowers none."""
     for split in gaps.splits:
         if _cuts_everywhere(*split) or _cuts_in_places(*split[:3]):
-            direction = split.direction
-            side, other = ("trainer", "sampler")[::direction]
-            return Finding(
-                "sampling_filter",
-                f"The {side}'s probabilities are higher than the {other}'s for likely and rare "
-                f"tokens alike: top-p, top-k or min-p is renormalised on the {side} only.",
-                "Turn the filter off (top_p=1, no top_k), or apply it on both sides. A "
-                "repetition penalty on one side, or zero padding inside the mask, looks the same.",
-                {
-                    "tokens_moved_one_way": gaps.tally(direction).share,
-                    "sampling_importance_ratio": keys["sampling_importance_ratio"],
-                },
-            )
+            side = "trainer" if split.direction > 0 else "sampler"
+            return filter_on(side, {"tokens_moved_one_way": gaps.tally(split.direction).share})
     return None
+
+
+def filter_on(side: str, evidence: Numbers) -> Seen:
+    text = (
+        f"The {side}'s probabilities are raised as if others had been cut: top-p, top-k or min-p "
+        f"is renormalised on the {side} only."
+    )
+    return Seen("sampling_filter", text, evidence, explains=0.9)
 
 
 def _cuts_everywhere(likely: Gaps, rarer: Gaps, direction: int, size: float) -> bool:

@@ -9,20 +9,23 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _checks
-from rlmetrics._families.base import Family, main_layout, sums
+from rlmetrics._diagnosis import first_release
+from rlmetrics._families.base import Family, Tables, main_layout, sums
 from rlmetrics._families.js_divergence import WHY_INVALID, js_values
 from rlmetrics._families.values import Count, Values, extreme, mean_and_std, ratio
+from rlmetrics._families.worst import IDS, label_parts
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.logprobs import LogprobBatch, read_logprobs
 from rlmetrics._inputs.masks import has_padding
-from rlmetrics._inputs.slices import Slices
+from rlmetrics._inputs.slices import Slices, read_labels
 from rlmetrics._inputs.turns import Turns, number_turns
-from rlmetrics._kernels.evidence import EVIDENCE, GAP_TABLE, evidence_sums
 from rlmetrics._kernels.histograms import JS_BINS, js_of_worst
 from rlmetrics._kernels.mismatch import SLICED, SUMS, TURN_SLICES, MismatchSums, mismatch_sums
 from rlmetrics._kernels.tensors import masked_max, working_dtype
 from rlmetrics._kernels.tiles import Tiles
-from rlmetrics._state.fields import LogSum, Max, Moments, Sum
+from rlmetrics._kernels.token_sample import SAMPLE_TOKENS, TokenFacts, sample_flags, sample_tokens
+from rlmetrics._kernels.worst import COLUMNS, WORST_TOKENS, worst_tokens
+from rlmetrics._state.fields import LogSum, Lowest, Max, Moments, Sum
 from rlmetrics._state.layout import Layout, Totals
 from rlmetrics._state.measurement import Labels, Measurement, Part
 from rlmetrics._state.table import TableName
@@ -40,13 +43,13 @@ class MismatchFamily(Family):
     name = "logprobs"
     why_invalid = WHY_INVALID
     layout: ClassVar[Layout] = main_layout(
-        *sums(*SUMS, *EVIDENCE, "lag", "lag_samples", "samples", "compared_samples"),
+        *sums(*SUMS, "lag", "lag_samples", "samples", "compared_samples"),
         Sum("js_histogram", (JS_BINS,)),
-        Sum("gap_table", GAP_TABLE),
-        Sum("gaps_by_padding", (2, *GAP_TABLE)),
         *(Max("largest_gap"), Max("worst_sample"), Max("largest_lag")),
         Moments("gaps"),
         *(LogSum("sample_ratio"), LogSum("sample_ratio_squared")),
+        Lowest("worst_tokens", (len(COLUMNS), WORST_TOKENS)),
+        Lowest("token_sample", (2, SAMPLE_TOKENS)),
     )
     slice_fields = (*SLICED, "lag", "lag_samples", "samples")
 
@@ -67,6 +70,9 @@ class MismatchFamily(Family):
         policy_lag: Data | float | None = None,
         generation_mask: Any = None,
         by: Any = None,
+        token_ids: Data | None = None,
+        trainer_entropy: Data | None = None,
+        sample_ids: Any = None,
     ) -> Measurement:
         batch = read_logprobs(
             trainer_logprobs,
@@ -75,11 +81,14 @@ class MismatchFamily(Family):
             generation_mask=generation_mask,
             policy_lag=policy_lag,
             prompt_mask=prompt_mask,
+            token_ids=token_ids,
+            trainer_entropy=trainer_entropy,
             sample_mask=sample_mask,
             cu_seqlens=cu_seqlens,
         )
         samples, slices = batch.samples, Slices(by, batch.samples)
         padded = None if prompt_mask is None else has_padding("prompt_mask", prompt_mask, samples)
+        ids = {} if sample_ids is None else {IDS: read_labels("sample_ids", sample_ids, samples)}
         per_sample = {"samples": samples.keep}
         if batch.lags is not None:
             per_sample |= {"lag": batch.lags.mean, "lag_samples": batch.lags.known}
@@ -87,15 +96,35 @@ class MismatchFamily(Family):
         if batch.lags is not None:
             found["largest_lag"] = masked_max(batch.lags.largest, batch.lags.known)
 
-        parts = []
+        parts: list[Part] = []
         if batch.mask.numel():
             turns = None
             if batch.generation_mask is not None:
                 turns = number_turns(batch.generation_mask, samples)
-            added, evidence = self._reduce(
-                batch, padded, None if turns is None else turns.per_token
+            turn_of_token = None if turns is None else turns.per_token
+            tiles = Tiles(batch.mask, fixed_width=self.compile)
+            added = self._reduce(batch, tiles, turn_of_token)
+            facts = TokenFacts(
+                batch.trainer,
+                batch.sampler,
+                batch.mask,
+                batch.entropy,
+                batch.token_ids,
+                turn_of_token,
             )
-            found |= added.whole | evidence
+            counts, checksums = added.per_sample["selected"], added.per_sample["checksum"]
+            lag = None if batch.lags is None else batch.lags.mean.where(batch.lags.known, -1)
+            flags = sample_flags(
+                counts, padded, lag, is_pack=cu_seqlens is not None and samples.count > 1
+            )
+            worst = worst_tokens(
+                facts, tiles, added.largest_per_tile, samples.segments, samples.spans
+            )
+            found |= added.whole | {
+                "token_sample": sample_tokens(facts, counts, checksums, flags),
+                "worst_tokens": worst,
+            }
+            parts += label_parts(worst, slices.axes | ids)
             per_sample |= added.per_sample
             parts.append(self._turns_part(found, added, turns, batch))
         parts.append(self._main_part(found, samples.device))
@@ -103,15 +132,22 @@ class MismatchFamily(Family):
             parts += self._slice_parts(slices, per_sample)
         return Measurement(samples.device, parts, samples.faults)
 
-    def _reduce(
-        self, batch: LogprobBatch, padded: Tensor | None, turns: Tensor | None
-    ) -> tuple[MismatchSums, dict[str, Tensor]]:
-        tiles, samples = Tiles(batch.mask, fixed_width=self.compile), batch.samples
+    def layout_of(self, part: str, *, sliced: bool) -> Layout | None:
+        if part == first_release.PART and not sliced:
+            return first_release.LAYOUT
+        return super().layout_of(part, sliced=sliced)
+
+    def totals(self, tables: Tables) -> Totals:
+        stored = tables.get(first_release.PART)
+        return super().totals(tables) | {first_release.PART: stored and stored.totals()}
+
+    def _reduce(self, batch: LogprobBatch, tiles: Tiles, turns: Tensor | None) -> MismatchSums:
+        samples = batch.samples
         dtype = working_dtype(batch.trainer, batch.sampler)
         trainer, sampler = (tiles.cut(side).to(dtype) for side in (batch.trainer, batch.sampler))
         segments = None if samples.segments is None else tiles.cut(samples.segments)
         low, high = (math.log(bound) if bound else -math.inf for bound in self.ratio_bounds)
-        added = mismatch_sums(
+        return mismatch_sums(
             tiles,
             trainer,
             sampler,
@@ -121,7 +157,6 @@ class MismatchFamily(Family):
             gap_bounds=(low, high),
             compile=self.compile,
         )
-        return added, evidence_sums(tiles, trainer, sampler, segments=segments, padded=padded)
 
     def _turns_part(
         self,

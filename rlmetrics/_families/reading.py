@@ -4,14 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from rlmetrics._diagnosis.rules import Evidence
+from rlmetrics._diagnosis.splits import SliceSums
 from rlmetrics._families.base import Family
 from rlmetrics._families.groups import MOST_GROUPS, TOO_MANY
-from rlmetrics._families.mismatch import TURNS
+from rlmetrics._families.mismatch import TURNS, MismatchFamily
 from rlmetrics._families.own_values import OWN, own_family
 from rlmetrics._families.rewards import RewardFamily
 from rlmetrics._families.roster import CUTS, Roster, is_hidden
 from rlmetrics._families.values import Concern, Values
 from rlmetrics._families.workers import WORKERS
+from rlmetrics._families.worst import WORST, read_worst
 from rlmetrics._state.layout import Layout, Totals
 from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
@@ -28,7 +31,7 @@ def family_named(name: str, families: Mapping[str, Family]) -> Family | None:
 
 def layout_of(name: TableName, families: Mapping[str, Family]) -> Layout | None:
     """The layout that these families give a table, or `None` if they have no such table."""
-    if name.family == CUTS:
+    if name.family in (CUTS, WORST):
         return COUNT
     family = family_named(name.family, families)
     return None if family is None else family.layout_of(name.part, sliced=bool(name.axis))
@@ -61,6 +64,7 @@ class Reading:
     """
 
     def __init__(self, snapshot: Snapshot, families: Mapping[str, Family], roster: Roster) -> None:
+        self._snapshot = snapshot
         self._families, self._of_roster = families, list(roster.concerns(snapshot))
         self._too_many_groups = {name.axis for name in snapshot.tables if name.part == TOO_MANY}
         tables: dict[str, dict[tuple[str, Label], dict[str, Table]]] = defaultdict(dict)
@@ -103,6 +107,23 @@ class Reading:
                 f"a step has more than {MOST_GROUPS:,} groups, so the per-group reward keys are "
                 "left out of it. Check that `group_ids` is the same for a prompt's samples.",
             )
+
+    def evidence(self) -> Evidence | None:
+        """What the diagnosis reads, if log-probs were recorded."""
+        if MismatchFamily.name not in self.whole:
+            return None
+        totals, values = self.whole[MismatchFamily.name]
+        slices: dict[str, dict[str | int, SliceSums]] = defaultdict(dict)
+        for name, table in self._snapshot.tables.items():
+            if name.family == MismatchFamily.name and name.axis not in ("", TURNS):
+                for label, row in zip(
+                    table.labels, map(table.layout.read, table.rows), strict=True
+                ):
+                    if label is not None and not is_hidden(label):
+                        lag = row["lag"] / max(1, row["lag_samples"])
+                        slices[name.axis][label] = SliceSums(row["abs_gap"], row["doubt"], lag)
+        keys = {key: value for key, value in values.items() if value is not None}
+        return Evidence(totals, keys, slices, read_worst(totals["worst_tokens"], self._snapshot))
 
     def _read(
         self, name: str, tables: Mapping[tuple[str, Label], dict[str, Table]], roster: Roster

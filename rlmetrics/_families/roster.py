@@ -19,6 +19,7 @@ from rlmetrics._families.groups import TOO_MANY, bound_groups
 from rlmetrics._families.mismatch import TURNS
 from rlmetrics._families.own_values import OWN
 from rlmetrics._families.values import Concern
+from rlmetrics._families.worst import bound_worst
 from rlmetrics._inputs.slices import MOST_AXES
 from rlmetrics._state.encoding import digest
 from rlmetrics._state.sketch import COUNT
@@ -64,7 +65,7 @@ class Roster:
                 marks.append(self._mark(which, new[room]))
         if kept:
             snapshot = Snapshot.of([*_cut(snapshot, kept), *marks])
-        return bound_groups(_with_few_marks(snapshot))
+        return bound_worst(bound_groups(_with_few_marks(snapshot)))
 
     def admit(self, snapshot: Snapshot) -> tuple["Roster", Snapshot]:
         """Admit what a gathered step brought. Return the new roster, and the step as logged."""

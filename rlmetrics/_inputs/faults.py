@@ -28,6 +28,7 @@ EXPLANATIONS = {
     **dict.fromkeys(("ref_logprobs", "entropy", "advantages", "values", "returns"), _ROW),
     "passed": "held values other than 0 and 1. Pass a bool per sample.",
     "weight": _AMOUNT,
+    **dict.fromkeys(("token_ids", "trainer_entropy"), _ROW),
 }
 
 

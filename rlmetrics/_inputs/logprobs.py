@@ -33,6 +33,8 @@ class LogprobBatch(NamedTuple):
     mask: Tensor
     generation_mask: Tensor | None  # `None` if every sample is one turn
     lags: Lags | None
+    token_ids: Tensor | None
+    entropy: Tensor | None
     samples: Samples
 
 
@@ -44,10 +46,14 @@ def read_logprobs(
     generation_mask: Any,
     policy_lag: Any,
     prompt_mask: Any,
+    token_ids: Any,
+    trainer_entropy: Any,
     sample_mask: Any,
     cu_seqlens: Any,
 ) -> LogprobBatch:
     given = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
+    hints = {"token_ids": token_ids, "trainer_entropy": trainer_entropy}
+    given |= {name: value for name, value in hints.items() if value is not None}
     has_turns = not isinstance(generation_mask, OneTurn)
     if has_turns and generation_mask is not None:
         if mask is None:
@@ -76,7 +82,8 @@ def read_logprobs(
         else:
             lags = _per_sample_lags(lag, samples)
     trainer, sampler = values["trainer_logprobs"], values["sampler_logprobs"]
-    return LogprobBatch(trainer, sampler, selected, generated, lags, samples)
+    ids, entropy = values.get("token_ids"), values.get("trainer_entropy")
+    return LogprobBatch(trainer, sampler, selected, generated, lags, ids, entropy, samples)
 
 
 def _lag_rows(policy_lag: Any) -> Rows:

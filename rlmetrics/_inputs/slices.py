@@ -27,7 +27,7 @@ class Slices:
     """The axes of one call. It is false if there are none."""
 
     def __init__(self, by: Any, samples: Samples) -> None:
-        self._axes: dict[str, Labels] = {}
+        self.axes: dict[str, Labels] = {}
         if by is None:
             return
         if not isinstance(by, Mapping) or not all(isinstance(axis, str) and axis for axis in by):
@@ -37,10 +37,10 @@ class Slices:
             raise ValueError(f"`by` has {len(by)} axes, and may have at most {MOST_AXES}.")
         for axis, value in by.items():
             if value is not None:
-                self._axes[_shortened(axis)] = read_labels(f"by[{axis!r}]", value, samples)
+                self.axes[_shortened(axis)] = read_labels(f"by[{axis!r}]", value, samples)
 
     def __bool__(self) -> bool:
-        return bool(self._axes)
+        return bool(self.axes)
 
     def parts(
         self,
@@ -51,7 +51,7 @@ class Slices:
         sample_of_row: Tensor | None = None,
     ) -> Iterator[Part]:
         """Give each axis the `[rows, size]`, which are one per sample unless told otherwise."""
-        for axis, (names, codes) in self._axes.items() if len(rows) else ():
+        for axis, (names, codes) in self.axes.items() if len(rows) else ():
             sliced = TableName(name.family, name.part, axis)
             if codes is None and items is None:
                 yield Part(sliced, layout, layout.merge(rows)[None], Labels(names))

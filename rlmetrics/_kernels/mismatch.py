@@ -14,11 +14,11 @@ from rlmetrics._kernels.tensors import below, block_size, outside
 from rlmetrics._kernels.tiles import Tiles, take
 
 # These terms are also needed per sample or per turn. The others only over all tokens.
-SLICED = ("tokens", "js", "gen_kl", "abs_gap")
-_LOCAL = (*SLICED, "mult_error")
+SLICED = ("tokens", "js", "gen_kl", "abs_gap", "doubt")
+_LOCAL = (*SLICED, "mult_error", "selected")
 _CENTRED = ("pp", "qq", "pq", "dd")
 _GLOBAL = (
-    *("selected", "sampler_logprob", "weighted_js", "policy_kl", "chi_square", "outside"),
+    *("sampler_logprob", "weighted_js", "policy_kl", "chi_square", "outside"),
     *("ratio", "ratio_squared", "rare", "unlikely", "kl_rare", "kl_mid", "kl_likely"),
     *("abs_prob_gap", *_CENTRED),
 )
@@ -31,6 +31,7 @@ class MismatchSums(NamedTuple):
     whole: dict[str, Tensor]
     per_sample: dict[str, Tensor]
     per_turn: dict[str, Tensor]
+    largest_per_tile: Tensor
 
 
 class _Block(NamedTuple):
@@ -42,10 +43,11 @@ class _Block(NamedTuple):
 
     sums: Tensor  # [_GLOBAL, groups]
     centres: Tensor  # [count and the means of p, q and d; groups]
-    largest_gap: Tensor  # [groups]
+    largest_gap: Tensor  # [tiles]
     js_bins: Tensor
     local: Tensor  # [_LOCAL, tiles], or with a last axis of the width if asked for per token
     gaps: Tensor  # float64 [tiles], or per token. Their sum cancels, and so needs the digits.
+    checksums: Tensor  # int32, shaped alike. Their sum is exact in any order.
 
 
 def _block(
@@ -74,9 +76,11 @@ def _block(
     trainer, sampler, valid = keep_valid(trainer, sampler, selected)
     gap = trainer - sampler
     size = gap.abs()
-    add(selected=selected, sampler_logprob=sampler, outside=outside(gap, *gap_bounds))
-    add_local(tokens=valid, abs_gap=size)
-    largest, gap_sums = size.amax(-1), gap.view(tiled).sum(-1, dtype=torch.float64)
+    add(sampler_logprob=sampler, outside=outside(gap, *gap_bounds))
+    add_local(selected=selected, tokens=valid, abs_gap=size)
+    largest, gap_sums = size.view(tiled).amax(-1), gap.view(tiled).sum(-1, dtype=torch.float64)
+    checksums = (trainer + sampler).abs_().float().view(torch.int32).view(tiled)
+    checksums = checksums if per_token else checksums.sum(-1, dtype=torch.int32)
 
     r, inverse, r_minus_one, gen_kl, policy_kl, js, weighted_js = gap_terms(gap)
     add(weighted_js=weighted_js, policy_kl=policy_kl, chi_square=r_minus_one * r_minus_one)
@@ -91,6 +95,7 @@ def _block(
     add(kl_mid=kl_unlikely - kl_rare, kl_likely=gen_kl - kl_unlikely)
 
     p, q = trainer.exp_().mul_(valid), sampler.exp().mul_(valid)
+    add_local(doubt=valid - q)
     # |p - q|, without subtracting two nearly equal numbers.
     add(abs_prob_gap=r_minus_one.abs_().div_(r.clamp(min=1)).mul_(torch.maximum(p, q)))
     # These are centred, so that a spread survives beside a mean, as when all are near 1.
@@ -110,6 +115,7 @@ def _block(
         bins,
         local.sum(-1) if at_once and not per_token else local,
         gap.view(tiled) if per_token else gap_sums,
+        checksums,
     )
 
 
@@ -136,23 +142,26 @@ def mismatch_sums(
     device = trainer.device
     run = _compiled_block if compile else _block
     per_token = segments is not None or turns is not None
-    # The local terms and the gap, per tile or per packed sample.
+    # The local terms, the gap and the checksum, per tile or per packed sample.
     places = len(trainer) if segments is None else num_samples
-    local = torch.zeros(len(_LOCAL) + 1, places, dtype=torch.float64, device=device)
+    local = torch.zeros(len(_LOCAL) + 2, places, dtype=torch.float64, device=device)
+    largest = trainer.new_zeros(len(trainer))
     reduced, bin_counts, by_turn = [], [], []
 
     for chosen in tiles.blocks(block_size(device)):
         selected = take(tiles.mask, chosen).to(trainer.dtype)  # compiled code reads bytes slowly
         inputs = take(trainer, chosen), take(sampler, chosen), selected
         block = _Block(*run(*inputs, gap_bounds=gap_bounds, per_token=per_token))
-        reduced.append((block.sums, block.centres, block.largest_gap))
+        reduced.append((block.sums, block.centres))
+        largest[chosen] = block.largest_gap
         bin_counts.append(count_js_bins(block.js_bins))
         if turns is not None:
             by_turn.append(_sum_by_turn(block.local[: len(SLICED)], take(turns, chosen)))
-        terms, gaps = block.local, block.gaps
+        terms, gaps, checksums = block.local, block.gaps, block.checksums
         if per_token and segments is None:
             terms, gaps = terms.sum(-1), gaps.sum(-1, dtype=torch.float64)
-        both = torch.cat([terms.double(), gaps.double()[None]])
+            checksums = checksums.sum(-1, dtype=torch.int32)
+        both = torch.cat([terms.double(), gaps.double()[None], checksums.double()[None]])
         if segments is None:
             local[:, chosen] = both
         else:
@@ -161,9 +170,9 @@ def mismatch_sums(
 
     if segments is None:
         local = local.view(len(local), num_samples, -1).sum(2)
-    per_sample = dict(zip((*_LOCAL, "gap"), local.unbind(), strict=True))
+    per_sample = dict(zip((*_LOCAL, "gap", "checksum"), local.unbind(), strict=True))
     whole = dict(zip(per_sample, local.sum(1).unbind(), strict=True))
-    sums, centres, largest = (torch.cat(part, dim=-1) for part in zip(*reduced, strict=True))
+    sums, centres = (torch.cat(part, dim=-1) for part in zip(*reduced, strict=True))
     whole |= _uncentred(sums.sum(1, dtype=torch.float64), centres.double(), whole)
     whole |= _over_samples(per_sample)
     whole["largest_gap"] = largest.amax()
@@ -171,7 +180,7 @@ def mismatch_sums(
     per_turn = {}
     if by_turn:
         per_turn = dict(zip(SLICED, functools.reduce(torch.add, by_turn).unbind(), strict=True))
-    return MismatchSums(whole, {name: per_sample[name] for name in SLICED}, per_turn)
+    return MismatchSums(whole, per_sample, per_turn, largest)
 
 
 def _sum_by_turn(terms: Tensor, turns: Tensor) -> Tensor:

@@ -43,25 +43,6 @@ class Tiles:
                 return list(used.split(step))
         return [slice(start, start + step) for start in range(0, count, step)]
 
-    def sample(self, tokens: int, marked: Tensor | None) -> Chosen:
-        """Choose all tiles, or about `tokens` in scattered tiles that are not empty.
-
-        `marked` has a bool per tile. However rare either kind is, the sample holds both.
-        """
-        wanted = tokens // self.width
-        if len(self.mask) <= wanted:
-            return slice(None)
-        # The tiles with the highest scores are taken. A score starts as a scatter in [0, 1), from
-        # steps of the golden ratio, which leave the random state alone. Each bonus outweighs all
-        # the later ones: being reserved, holding tokens, being marked.
-        reserved, used, is_marked = 8, 4, 2
-        steps = torch.arange(len(self.mask), dtype=torch.float64, device=self.mask.device)
-        score = (steps * 0.6180339887498949).frac_().add_(self._is_used, alpha=used)
-        if marked is not None:
-            best_unmarked = score.add(marked, alpha=-is_marked).topk(wanted // 4).indices
-            score.index_fill_(0, best_unmarked, reserved).add_(marked, alpha=is_marked)
-        return score.topk(wanted).indices
-
 
 def take(tiles: Tensor, chosen: Chosen) -> Tensor:
     return tiles[chosen] if isinstance(chosen, slice) else tiles.index_select(0, chosen)

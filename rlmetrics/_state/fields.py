@@ -5,7 +5,9 @@ There are two merges. `merge` joins data that came one after another: calls, or 
 gradients. float64 holds counts exactly up to 2^53.
 """
 
+import bisect
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -151,6 +153,43 @@ class Worst(Field):
         return _greatest_row(rows)
 
 
+class Lowest(Field):
+    """`[columns, k]`: the k entries with the lowest first column, in order. Equal ones count once."""
+
+    empty = math.inf
+    joins_neighbours = False
+
+    def merge(self, rows: Rows, by: Grouping) -> Rows:  # type: ignore[override]
+        columns, k = self.shape
+        lists = rows.reshape(len(rows), columns, k)
+        if isinstance(rows, Tensor):
+            return keep_lowest(lists.transpose(0, 1).flatten(1), k).view(rows.shape[1:])
+        # Of many sorted lists, only the beginnings matter. Some of those give a bound on the rest.
+        heads = np.unique(lists[:, 0, : 1 + 4 * k // len(rows)])
+        bound = heads[k - 1] if len(heads) >= k else math.inf
+        length = bisect.bisect_left(
+            range(k), True, key=lambda i: bool(lists[:, 0, i].min() > bound)
+        )
+        entries = lists[:, :, :length].transpose(1, 0, 2).reshape(columns, -1)
+        entries = entries[:, entries[0] <= min(bound, sys.float_info.max)]
+        merged = np.full(self.shape, math.inf)
+        firsts = np.unique(entries[0], return_index=True)[1][:k]
+        merged[:, : len(firsts)] = entries[:, firsts]
+        return merged.reshape(rows.shape[1:])
+
+    merge_peers = merge  # type: ignore[assignment]
+
+
+def keep_lowest(entries: Tensor, k: int) -> Tensor:
+    """Return the `[columns, k]` lowest distinct of `[columns, n]`, without waiting for a device."""
+    keys, order = entries[0].sort(stable=True)
+    is_new = torch.nn.functional.pad(keys[1:] != keys[:-1], (1, 0), value=True)
+    # Copies, and all after the k-th, go to a spare place at the end.
+    place = (is_new.cumsum(0) - 1).masked_fill_(~is_new, k).clamp_(max=k)
+    kept = entries.new_full((len(entries), k + 1), math.inf)
+    return kept.index_copy_(1, place, entries.index_select(1, order))[:, :k].contiguous()
+
+
 class Slowest(Sum):
     """A duration: steps add up, and of ranks the slowest sets it."""
 
@@ -226,5 +265,17 @@ def _greatest_row(rows: Array) -> Rows:
 # The names are part of a snapshot's format.
 RULES: dict[str, type[Field]] = {
     rule.__name__: rule
-    for rule in (Sum, Max, Min, Moments, LogSum, Worst, Slowest, Straggler, Headcount, Updates)
+    for rule in (
+        Sum,
+        Max,
+        Min,
+        Moments,
+        LogSum,
+        Lowest,
+        Worst,
+        Slowest,
+        Straggler,
+        Headcount,
+        Updates,
+    )
 }

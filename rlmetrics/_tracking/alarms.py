@@ -5,9 +5,12 @@ from collections.abc import Callable
 from typing import Literal
 
 from rlmetrics import _checks
+from rlmetrics._diagnosis.result import Finding
 from rlmetrics._tracking.report import Report
 
 OnMismatch = Literal["warn", "stop", "ignore"]
+
+_WORST_SHOWN = 3
 
 
 class Alarms:
@@ -20,21 +23,35 @@ class Alarms:
 
     def must_stop(self, report: Report, warn: Callable[[str, str], None]) -> bool:
         """Warn of a mismatch. All ranks hold the same report, so they stop at the same step."""
-        if self._on_mismatch == "ignore" or "logprobs" not in report.recorded:
+        if not report.worst_severity:
             return False
         diagnosis = report.diagnosis
         if not diagnosis.evidence["compared_tokens"] and diagnosis.severity != "error":
-            return False  # a step may have an empty mask
-        stop = self._on_mismatch == "stop" and diagnosis.severity == "error"
-        if diagnosis.severity != "ok":
-            self._steps[f"{diagnosis.cause} ({diagnosis.severity})"] += 1
+            return False  # a few invalid tokens, which have a warning of their own
+        must_stop = False
+        worst = "".join(f"\n  {token}" for token in diagnosis.worst[:_WORST_SHOWN])
+        for finding in diagnosis.findings:
+            # A lag that was declared is the run's design, however large a gap it makes.
+            is_clear_fault = finding.severity == "error" and finding.cause != "stale"
+            stops = self._on_mismatch == "stop" and is_clear_fault
+            must_stop |= stops
+            self._steps[f"{finding.cause} ({finding.severity})"] += 1
             warn(
-                f"{diagnosis.cause} {stop}",
-                f"sampler and trainer disagree. Cause: {diagnosis}"
-                + (' Training stops, as on_mismatch="stop" asks.' if stop else ""),
+                f"{finding.cause} {finding.severity} {_place(finding)} {stops}",
+                f"sampler and trainer disagree. Cause: {finding}"
+                + (' Training stops, as on_mismatch="stop" asks.' if stops else "")
+                + (f"\nThe worst tokens:{worst}" if worst else ""),
             )
-        return stop
+        return must_stop
 
     def summary(self) -> str:
         alarms = ", ".join(f"{alarm} in {steps:,}" for alarm, steps in self._steps.items())
         return f"{alarms} of the steps" if alarms else ""
+
+
+def _place(finding: Finding) -> str:
+    """A position is an estimate that wavers, so only another order of size is another place."""
+    where = {key: value for key, value in finding.where.items() if key != "since_step"}
+    if isinstance(position := where.get("position"), int):
+        where["position"] = position.bit_length() // 2
+    return repr(sorted(where.items()))

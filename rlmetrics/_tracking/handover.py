@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from rlmetrics._diagnosis.rules import diagnose_evidence
 from rlmetrics._families.own_values import OWN, own_family
 from rlmetrics._families.reading import Reading, close_step, layout_of
 from rlmetrics._families.roster import CUTS, Roster
 from rlmetrics._families.workers import AXIS, UNNAMED, WORKERS
+from rlmetrics._families.worst import WORST, one_label_for_all
 from rlmetrics._inputs.slices import one_label
 from rlmetrics._locks import Lock
 from rlmetrics._state.encoding import digest
@@ -26,6 +28,7 @@ from rlmetrics._tracking.naming import Naming
 from rlmetrics._tracking.settings import Settings
 
 _IDS_KEPT = 1024
+_WORKERS_OF_WORST = TableName(WORST, AXIS)
 # The label of the drained tracker's own times, beside those of the workers that it merged.
 _ITSELF = "\0itself"
 # The settings that change what a family's sums mean. The others only matter when they are read.
@@ -110,7 +113,7 @@ class Handover:
                     f"tracker has {ours}, so its sums mean something else. Give both the same."
                 )
         for name, table in snapshot.tables.items():
-            has_labels = name.axis or name.family in (CUTS, refusals.NOTICES)
+            has_labels = name.axis or name.family in (CUTS, WORST, refusals.NOTICES)
             is_whole = has_labels or table.labels == (WHOLE,)
             if table.layout != self._layout_of(name) or not is_whole:
                 raise ValueError(f"The snapshot's table {name.family!r:.100} is not one of ours.")
@@ -125,7 +128,10 @@ class Handover:
         try:
             with np.errstate(all="ignore"):
                 roster, closed = close_step(snapshot, families, Roster(self._settings.max_slices))
-                values = Reading(closed, families, roster).values()
+                reading = Reading(closed, families, roster)
+                values = reading.values()
+                if evidence := reading.evidence():
+                    diagnose_evidence(evidence, self._settings.kl_bands)
                 refusals.refused_calls(closed)
             times = closed.tables[WORKERS.main_table].rows
             are_finite = all(math.isfinite(value or 0) for value in values.values())
@@ -137,12 +143,15 @@ class Handover:
     def _attributed(self, snapshot: Snapshot, worker: Label) -> Iterator[tuple[TableName, Table]]:
         """Put the data in the worker's slice, except what is in some worker's already."""
         has_workers = {name.family for name in snapshot.tables if name.axis == AXIS}
+        mismatch = snapshot.tables.get(TableName("logprobs"))
+        if mismatch and "logprobs" not in has_workers:
+            yield _WORKERS_OF_WORST, one_label_for_all(mismatch.totals()["worst_tokens"], worker)
         for name, table in snapshot.tables.items():
-            if name.axis == AXIS and name.family != CUTS:
+            if name == _WORKERS_OF_WORST or (name.axis == AXIS and name.family != CUTS):
                 yield name, _renamed(table, worker)
                 continue
             yield name, table
-            if not name.axis and name.family not in (*has_workers, CUTS, refusals.NOTICES):
+            if not name.axis and name.family not in (*has_workers, CUTS, WORST, refusals.NOTICES):
                 sliced = name._replace(axis=AXIS)
                 if (layout := self._layout_of(sliced)) is not None:
                     rows = layout.convert(table.rows, table.layout)
@@ -164,7 +173,7 @@ def without_unnamed(merged: Snapshot) -> Snapshot:
     """In a step, nobody can name such workers any more. Only their rates are still needed."""
     return Snapshot.of(
         (name, table.where(table.codes != table.labels.index(UNNAMED)))
-        if name.axis == AXIS and name != WORKERS.main_table and UNNAMED in table.labels
+        if name != WORKERS.main_table and UNNAMED in table.labels
         else (name, table)
         for name, table in merged.tables.items()
     )

@@ -12,7 +12,7 @@ from rlmetrics._families.workers import WORKERS
 # program wins, and the key is not logged. Every new key must be listed here.
 _LATER_KEYS = frozenset(
     {
-        *("refused_calls", "mean_turns", "max_turns"),
+        *("refused_calls", "mismatch_severity", "mean_turns", "max_turns"),
         *("p50_gen_tokens_per_sample", "p95_gen_tokens_per_sample"),
         *("num_trained_samples", "num_trained_tokens", "trained_fraction"),
         *("all_pass_group_fraction", "all_fail_group_fraction"),

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from rlmetrics._diagnosis.result import Diagnosis
-from rlmetrics._diagnosis.rules import diagnose_totals
+from rlmetrics._diagnosis.causes import Seen
+from rlmetrics._diagnosis.result import SEVERITIES, Diagnosis
+from rlmetrics._diagnosis.rules import diagnose_evidence, nothing_to_diagnose
 from rlmetrics._families.reading import Reading
 from rlmetrics._families.roster import Roster
 from rlmetrics._families.tokens import trained_fraction
@@ -25,10 +26,15 @@ class Report:
     settings: Settings
     snapshot: Snapshot
     roster: Roster
+    drift: Seen | None = None
+    severity: int | None = None  # of several steps, which cannot be diagnosed again one by one
 
     def followed_by(self, later: "Report") -> "Report":
+        severities = [
+            report.worst_severity for report in (self, later) if report.worst_severity is not None
+        ]
         both = Snapshot.across_steps([self.snapshot, later.snapshot])
-        return Report(self.settings, both, later.roster)
+        return Report(self.settings, both, later.roster, None, max(severities, default=None))
 
     @cached_property
     def reading(self) -> Reading:
@@ -52,16 +58,24 @@ class Report:
         """Every key of the recorded families and of the times, with `None` for the absent ones."""
         values = self.reading.values()
         values |= trained_fraction(values) | self.times.values() | self._rates(values)
+        values["mismatch_severity"] = self.worst_severity
         values["refused_calls"] = sum(self._refused_calls.values()) or None
         return per_step(values, self.times.steps)
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
-        if "logprobs" not in self.reading.whole:
-            evidence = {"compared_tokens": 0, "invalid_logprob_tokens": 0}
-            message = "No log-probs were reported. Record some, and end the step first."
-            return Diagnosis("unknown", "warning", evidence, message)
-        return diagnose_totals(*self.reading.whole["logprobs"], self.settings.kl_bands)
+        evidence = self.reading.evidence()
+        if evidence is None:
+            return nothing_to_diagnose()
+        return diagnose_evidence(evidence, self.settings.kl_bands, self.drift)
+
+    @cached_property
+    def worst_severity(self) -> int | None:
+        """The worst diagnosis of its steps. A step whose mask was empty has none."""
+        if self.times.steps > 1 or not self.settings.diagnoses or "logprobs" not in self.recorded:
+            return self.severity
+        is_empty = not self.reading.whole["logprobs"][0]["selected"]
+        return None if is_empty else SEVERITIES.index(self.diagnosis.severity)
 
     def concerns(self) -> Iterator[Concern]:
         yield from refusals.concerns(self.snapshot)

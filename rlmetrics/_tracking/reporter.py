@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rlmetrics._diagnosis.drift import Drift
 from rlmetrics._families.own_values import OwnFamily
 from rlmetrics._families.reading import close_step
 from rlmetrics._families.roster import Roster
 from rlmetrics._families.tokens import TokenTotals
 from rlmetrics._state.snapshot import Snapshot
+from rlmetrics._state.table import TableName
 from rlmetrics._tracking import refusals
 from rlmetrics._tracking.exchange import Exchange
 from rlmetrics._tracking.handover import Handover
@@ -53,6 +55,7 @@ class Reporter:
     def forget_run(self) -> None:
         self.totals = RunTotals()
         self._refused_calls = 0
+        self._drift = Drift()
         self.roster = Roster(self.settings.max_slices)
         self.last = Report(self.settings, Snapshot(), self.roster)
         self.last_with_logprobs: Report | None = None
@@ -62,7 +65,13 @@ class Reporter:
         if self.peers.is_first:
             self._warn_once(topic, message)
 
-    def report(self, recorders: Sequence[Recorder], seconds: float | None = None) -> list[Report]:
+    def report(
+        self,
+        recorders: Sequence[Recorder],
+        seconds: float | None = None,
+        *,
+        is_training: bool = False,
+    ) -> list[Report]:
         """End the recorders' step on all ranks. If that raises, their data is kept."""
         taken: list[tuple[Recorder, Closed]] = []
         try:
@@ -76,7 +85,7 @@ class Reporter:
                 recorder.reopen(closed)
             raise
         try:
-            reports = [self.close_step(snapshot) for snapshot in merged]
+            reports = [self.close_step(snapshot, is_training=is_training) for snapshot in merged]
             for report in reports:
                 for concern in report.concerns():
                     self.warn(*concern)
@@ -86,7 +95,7 @@ class Reporter:
         return reports
 
     def end_training_step(self, recorder: Recorder, seconds: float | None = None) -> Report:
-        (report,) = self.report([recorder], seconds)
+        (report,) = self.report([recorder], seconds, is_training=True)
         self.totals.add(report)
         self._refused_calls += int(report.values["refused_calls"] or 0)
         self.last = report
@@ -111,9 +120,12 @@ class Reporter:
     def load_state(self, state: Mapping[str, Any]) -> None:
         totals = RunTotals.from_state(state)
         self.totals, self.roster = totals, self.roster.with_state(state.get("names", ()))
+        self._drift = Drift()
 
-    def close_step(self, step: Snapshot) -> Report:
+    def close_step(self, step: Snapshot, *, is_training: bool = False) -> Report:
         """Turn the merged snapshot of all ranks into a report."""
         step = with_trained_load(refusals.faults_as_notices(step))
         self.roster, step = close_step(step, self.settings.families, self.roster)
-        return Report(self.settings, step, self.roster)
+        mismatch = step.tables.get(TableName("logprobs")) if is_training else None
+        drift = self._drift.add(self.totals.steps, mismatch.totals()) if mismatch else None
+        return Report(self.settings, step, self.roster, drift)

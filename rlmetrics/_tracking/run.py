@@ -56,6 +56,7 @@ class Run:
         self.settings = settings
         self.group_size = None if group_size is None else _checks.count("group_size", group_size)
         self.alarms = Alarms(on_mismatch)
+        settings.diagnoses = on_mismatch != "ignore"
         self.prefixes = {loop: _prefix_of(loop, settings.prefix) for loop in other_loops}
         shared = {"on_mismatch": repr(on_mismatch)}
         self.reporter = Reporter(

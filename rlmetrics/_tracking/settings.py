@@ -63,6 +63,7 @@ class Settings:
         _checks.flag("is_replica", self.is_replica)
         _checks.clock(self.clock)
         _checks.choice("on_bad_input", self.on_bad_input, ("raise", "warn"))
+        self.diagnoses = True  # each step; an adapter may turn that off
         self.max_slices = Roster(self.max_slices).max_slices
         self._check_phases()
         self._check_devices()

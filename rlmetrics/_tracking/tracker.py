@@ -180,6 +180,9 @@ class RLTracker:
         policy_lag: Data | float | None = None,
         generation_mask: Data | None = None,
         by: By | None = None,
+        token_ids: Data | None = None,
+        trainer_entropy: Data | None = None,
+        sample_ids: Data | None = None,
     ) -> None:
         """Compare both sides' log-probs of the sampled tokens. See `LogprobMismatch.update`."""
         self._loop.record(
@@ -193,6 +196,9 @@ class RLTracker:
             policy_lag=policy_lag,
             generation_mask=generation_mask,
             by=by,
+            token_ids=token_ids,
+            trainer_entropy=trainer_entropy,
+            sample_ids=sample_ids,
         )
 
     def record_logits(

@@ -21,7 +21,6 @@ from rlmetrics._families.reading import Reading
 from rlmetrics._families.roster import Roster
 from rlmetrics._families.values import Values
 from rlmetrics._inputs.faults import RefusedInputError
-from rlmetrics._state.layout import Totals
 from rlmetrics._warnings import WarnOnce
 from rlmetrics.metrics._vector import VectorFormat
 
@@ -32,7 +31,6 @@ class MergeableMetric(_transport.HoldsProcessGroup, Metric):
     is_differentiable = False
     full_state_update = False
     _other_families: tuple[Family, ...] = ()  # that `update` may record in place of its own
-    _first_envelope = _transport.FIRST_ENVELOPE
 
     def __init__(
         self,
@@ -49,7 +47,7 @@ class MergeableMetric(_transport.HoldsProcessGroup, Metric):
             VectorFormat(family, self._other_families, Roster(max_slices)),
         )
         settings += (max_slices,) * (max_slices != Roster.max_slices)
-        self._envelope = _transport.Envelope(self._first_envelope)
+        self._envelope = _transport.Envelope()
         self._warn = WarnOnce()
         self._device = torch.device("cpu") if self._device.type == "meta" else self._device
         self._device = state_device(self._device)
@@ -88,9 +86,9 @@ class MergeableMetric(_transport.HoldsProcessGroup, Metric):
     def _values(self, reading: Reading) -> Values:
         return reading.values()
 
-    def _synced_whole(self) -> tuple[Totals, Values]:
+    def _synced_reading(self) -> Reading:
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return self._format.read(self._state).whole[self._family.name]
+            return self._format.read(self._state)
 
     def _result(self, state: Tensor) -> Any:
         reading = self._format.read(state)

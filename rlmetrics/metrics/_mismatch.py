@@ -5,7 +5,7 @@ from typing import Any
 
 from rlmetrics import _checks
 from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS, Diagnosis
-from rlmetrics._diagnosis.rules import diagnose_totals
+from rlmetrics._diagnosis.rules import diagnose_evidence
 from rlmetrics._families.mismatch import MismatchFamily
 from rlmetrics._families.roster import Roster
 from rlmetrics._inputs.convert import By, Data
@@ -55,6 +55,9 @@ class LogprobMismatch(MergeableMetric):
         policy_lag: Data | float | None = None,
         generation_mask: Data | None = None,
         by: By | None = None,
+        token_ids: Data | None = None,
+        trainer_entropy: Data | None = None,
+        sample_ids: Data | None = None,
     ) -> None:
         """Add the `[batch, length]` log-probs that `mask` selects.
 
@@ -65,6 +68,10 @@ class LogprobMismatch(MergeableMetric):
             policy_lag: Updates by which the sampler's weights are behind: for all, per sample
                 or per token. `None` or NaN is an unknown lag.
             generation_mask: Its runs of ones are the turns. By default, those of `mask` are.
+            token_ids: The sampled tokens. They let the diagnosis find penalties.
+            trainer_entropy: Per token, of the distribution that gave `trainer_logprobs`. It lets
+                the diagnosis find hidden sampling, and measure a temperature.
+            sample_ids: A string or integer per sample, which names it among the worst tokens.
         """
         self._record(
             trainer_logprobs=trainer_logprobs,
@@ -76,12 +83,17 @@ class LogprobMismatch(MergeableMetric):
             policy_lag=policy_lag,
             generation_mask=generation_mask,
             by=by,
+            token_ids=token_ids,
+            trainer_entropy=trainer_entropy,
+            sample_ids=sample_ids,
         )
 
     def diagnose(self, kl_bands: Sequence[float] = DEFAULT_KL_BANDS) -> Diagnosis:
         """Name the cause of the gap. Like `compute`, it syncs, so call it on every rank."""
         bands = _checks.kl_bands(kl_bands)
-        return diagnose_totals(*self._synced_whole(), bands)
+        evidence = self._synced_reading().evidence()
+        assert evidence is not None
+        return diagnose_evidence(evidence, bands)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Draw the gap's histogram and the KL by sampler probability, on two axes.
@@ -90,7 +102,7 @@ class LogprobMismatch(MergeableMetric):
         """
         if val is not None:
             return super().plot(val, ax)
-        return plot_mismatch(*self._synced_whole(), ax)
+        return plot_mismatch(*self._synced_reading().whole[self._family.name], ax)
 
 
 def diagnose(
@@ -103,6 +115,11 @@ def diagnose(
     sample_mask: Data | None = None,
     cu_seqlens: Data | None = None,
     kl_bands: Sequence[float] = DEFAULT_KL_BANDS,
+    generation_mask: Data | None = None,
+    by: By | None = None,
+    token_ids: Data | None = None,
+    trainer_entropy: Data | None = None,
+    sample_ids: Data | None = None,
 ) -> Diagnosis:
     """Say why these log-probs disagree. It looks at this rank's batch alone.
 
@@ -122,5 +139,10 @@ def diagnose(
         policy_lag=policy_lag,
         sample_mask=sample_mask,
         cu_seqlens=cu_seqlens,
+        generation_mask=generation_mask,
+        by=by,
+        token_ids=token_ids,
+        trainer_entropy=trainer_entropy,
+        sample_ids=sample_ids,
     )
     return mismatch.diagnose(kl_bands)

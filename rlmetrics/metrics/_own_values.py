@@ -25,8 +25,6 @@ class MaskedStats(MergeableMetric):
     {'mean': 2.0, 'max': 3.0}
     """
 
-    _first_envelope = 64 * 1024  # room for a sketch's buckets
-
     def __init__(
         self,
         stats: Sequence[str] = OwnFamily.stats,

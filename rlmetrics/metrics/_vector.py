@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from rlmetrics._devices import move
+from rlmetrics._diagnosis import first_release
 from rlmetrics._families.base import Family
 from rlmetrics._families.reading import Reading, close_step, layout_of
 from rlmetrics._families.roster import Roster
@@ -127,7 +128,11 @@ class VectorFormat:
                 fields, faults = first
                 row = self._layout.row(fields)
                 row[self._faults][[_SLOT_OF[argument] for argument in faults]] = 1
-                return torch.from_numpy(row).to(vector.device)
+                pieces = [torch.from_numpy(row)]
+                if "gap_table" in fields and fields["tokens"]:
+                    stored = Table.single(first_release.LAYOUT, first_release.LAYOUT.row(fields))
+                    pieces += write_table(TableName(self._family.name, first_release.PART), stored)
+                return torch.cat(pieces).to(vector.device)
         is_tensor = isinstance(vector, Tensor)
         got = f"{vector.dtype} of shape {list(vector.shape)}" if is_tensor else repr(vector)
         raise ValueError(

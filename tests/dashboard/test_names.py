@@ -121,7 +121,7 @@ def _slice_by_prompt(rank, size):
 
 def test_slicing_by_prompt_id_stays_bounded_and_is_warned_of_once():
     for rank, (sizes, keys, warned) in enumerate(on_ranks(2, _slice_by_prompt)):
-        assert all(held < 2_000_000 and envelope == 24 * 1024 for held, envelope in sizes)
+        assert all(held < 2_000_000 and envelope == 72 * 1024 for held, envelope in sizes)
         assert keys < 65 * 3 + 20 and warned == 1 - rank
 
 

@@ -1,0 +1,209 @@
+"""Sampling settings, fitted to the tokens. Each needs significance and an effect of some size.
+
+Healthy noise is not quite unbiased: one rounding of the weights meets the same phrases again and
+again. So with enough tokens anything is significant, and only the size tells a fault from a bias.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from rlmetrics._diagnosis import sampling_faults
+from rlmetrics._diagnosis.causes import Seen
+from rlmetrics._diagnosis.tokens import Tokens
+from rlmetrics._state.fields import Array
+
+_FEWEST_TO_FIT = 32
+_SIGMAS = 6.0
+# Loud noise tilts the fitted temperature as much as a real one of 1.4, but explains little.
+_LEAST_EXPLAINED = 0.45
+_LEAST_LOG_TEMPERATURE = 0.04
+# Learning sharpens a policy, which over a few updates looks like a temperature of up to this.
+_LEAST_LOG_TEMPERATURE_UNDER_LAG = 0.25
+_LEAST_PENALTY = 0.15  # in logits
+_LEAST_MASS_CUT = 0.012
+# Of the mean entropy: a temperature of 0.9, or a top-p of 0.95, shifts the draws by more.
+_LEAST_HIDDEN_SHIFT = 0.08
+# A sampler's log-prob above this is an exact 0, and the trainer's below that is no rounding of 0.
+_CERTAIN, _UNCERTAIN = -1e-6, -0.01
+
+
+class Fit(NamedTuple):
+    """The gaps of the informative tokens, as a temperature and a penalty would make them."""
+
+    log_temperature: float
+    temperature_sigmas: float
+    explained: float  # by the temperature, of what the penalty and a constant leave
+    penalty: float
+    penalty_sigmas: float
+    has_entropy: bool
+    residuals: Array
+
+
+def fit(tokens: Tokens) -> Fit | None:
+    """Scaling the logits by `b` gives `d = (1 - b) t + log Z`, and `log Z` follows the entropy.
+
+    Without the entropy, it works in log-odds, where `log Z` nearly cancels.
+    """
+    some = tokens.informative
+    if len(some) < _FEWEST_TO_FIT:
+        return None
+    entropy, ones = some.facts.entropy, np.ones(len(some))
+    has_entropy = bool(np.isfinite(entropy).all())
+    if has_entropy:
+        target, columns = some.gap, [some.trainer, entropy, np.sqrt(entropy), ones]
+    else:
+        odds = _log_odds(some.trainer)
+        target, columns = odds - _log_odds(some.sampler), [odds, ones]
+    has_repeats = min(some.is_repeat.sum(), (~some.is_repeat).sum()) >= _FEWEST_TO_FIT / 2
+    if has_repeats:
+        columns.append(some.is_repeat * (some.doubt if has_entropy else ones))
+    design = np.stack(columns, axis=1)
+    slopes, errors, kept = _robust_least_squares(design, target)
+    residuals = target - design @ slopes
+    without = target - design[:, -1] * slopes[-1] * has_repeats
+    return Fit(
+        log_temperature=-math.log(max(1 - slopes[0], 1e-3)),
+        temperature_sigmas=abs(slopes[0]) / errors[0],
+        explained=1 - residuals[kept].var() / max(without[kept].var(), 1e-30),
+        penalty=slopes[-1] * has_repeats,
+        penalty_sigmas=abs(slopes[-1]) / errors[-1] * has_repeats,
+        has_entropy=has_entropy,
+        residuals=residuals if has_entropy else residuals * some.doubt,
+    )
+
+
+def sampling_settings(tokens: Tokens, fitted: Fit | None) -> list[Seen]:
+    """Name every setting that reshapes one side's distribution, or the draws from both."""
+    if seen := _greedy(tokens):
+        return [seen]
+    penalty = fitted and _penalty(tokens, fitted)
+    temperature = _temperature(tokens, fitted, beside_penalty=bool(penalty))
+    cut = _filter(tokens, beside_others=bool(penalty or temperature))
+    hidden = None if cut or penalty else _hidden(tokens, beside_temperature=bool(temperature))
+    return [seen for seen in (temperature, penalty, cut, hidden) if seen]
+
+
+def _greedy(tokens: Tokens) -> Seen | None:
+    doubtful = tokens.informative
+    if len(doubtful) < 12 or (tokens.sampler > _CERTAIN).mean() < 0.98:
+        return None
+    if (doubtful.sampler > _CERTAIN).mean() < 0.95:
+        return None
+    text = "The sampler is certain of its tokens, where the trainer is not."
+    return Seen("greedy", text, {"share_certain": float((tokens.sampler > _CERTAIN).mean())})
+
+
+def _penalty(tokens: Tokens, fitted: Fit) -> Seen | None:
+    least = _LEAST_PENALTY * (4 if tokens.is_lagged else 1)
+    if fitted.penalty_sigmas < _SIGMAS + 1 or abs(fitted.penalty) < least:
+        return None
+    side = "sampler" if fitted.penalty > 0 else "trainer"
+    return Seen(
+        "penalty",
+        f"Tokens that are already in their sample are less likely on the {side}'s side, by about "
+        f"{abs(fitted.penalty):.2g} in their logits.",
+        {"repeated_token_gap": fitted.penalty},
+        explains=0.95,
+    )
+
+
+def _temperature(tokens: Tokens, fitted: Fit | None, *, beside_penalty: bool) -> Seen | None:
+    if fitted is None:
+        return None if tokens.is_lagged else sampling_faults.temperature(tokens.sums, tokens.gaps)
+    least = _LEAST_LOG_TEMPERATURE_UNDER_LAG if tokens.is_lagged else _LEAST_LOG_TEMPERATURE
+    if abs(fitted.log_temperature) < (least if fitted.has_entropy or tokens.is_lagged else 0):
+        return None
+    is_clear = fitted.temperature_sigmas >= _SIGMAS and fitted.explained >= _LEAST_EXPLAINED
+    if beside_penalty:  # which acts most on the likeliest tokens, and so tilts the line too
+        is_clear &= fitted.explained > 0.8
+    by_signs = None
+    if not (is_clear and fitted.has_entropy):
+        is_trusted = not beside_penalty and (is_clear or not tokens.is_lagged)
+        by_signs = sampling_faults.temperature(tokens.sums, tokens.gaps) if is_trusted else None
+        if by_signs is None:
+            return None
+    value = math.exp(fitted.log_temperature)
+    sharper, flatter = ("sampler", "trainer") if value < 1 else ("trainer", "sampler")
+    return Seen(
+        "temperature",
+        f"The {sharper}'s distribution is sharper than the {flatter}'s: the sampler's temperature "
+        f"is {'about' if fitted.has_entropy else 'roughly'} {value:.2f} times the trainer's."
+        + " Pass `trainer_entropy` for a closer value."
+        * (not fitted.has_entropy),
+        {"explained_by_temperature": fitted.explained, **(by_signs.evidence if by_signs else {})},
+        {"temperature": value},
+    )
+
+
+def _filter(tokens: Tokens, *, beside_others: bool) -> Seen | None:
+    """The ratios average to 1 under any noise, lag or temperature, unless the support is cut."""
+    distinct = tokens[tokens.is_distinct]
+    ratios = np.exp(distinct.gap[abs(distinct.gap) < 2])
+    # Where a filter leaves one token, the sampler is certain of it. Coarse rounding makes it so too.
+    is_alone = (distinct.sampler > _CERTAIN) & (distinct.trainer < _UNCERTAIN)
+    if len(ratios) >= 2 * _FEWEST_TO_FIT:
+        cut = 1 - float(ratios.mean())
+        sigmas = cut * math.sqrt(len(ratios)) / max(float(ratios.std()), 1e-9)
+        moved = distinct.informative.gap
+        lowered = float((moved < 0).mean()) if len(moved) >= _FEWEST_TO_FIT else 0.0
+        leaves_one = is_alone.sum() >= 5 and (beside_others or (sigmas >= 4 and lowered >= 0.6))
+        lowers_all = not beside_others and sigmas >= _SIGMAS + 1 and lowered >= 0.75
+        if (leaves_one or lowers_all) and (beside_others or cut >= _LEAST_MASS_CUT):
+            return sampling_faults.filter_on("sampler", {"sampling_importance_ratio": 1 - cut})
+    return None if beside_others else sampling_faults.sampling_filter(tokens.gaps)
+
+
+def _hidden(tokens: Tokens, *, beside_temperature: bool) -> Seen | None:
+    """A token drawn from a distribution has, on average, a log-prob of minus its entropy.
+
+    Weighting by the ratio turns draws from the sampler into draws from the trainer.
+    """
+    some = tokens[np.isfinite(tokens.facts.entropy)]
+    entropy = float(some.facts.entropy.sum())
+    if len(some) < 2 * _FEWEST_TO_FIT or not entropy:
+        return None
+    excess = (some.trainer + some.facts.entropy) * np.exp(some.gap.clip(max=3))
+    # A policy that is nearly certain may draw no rare token at all, so the spread has a floor.
+    sigmas = float(excess.sum()) / math.sqrt(max(float((excess * excess).sum()), entropy))
+    shift = float(excess.sum()) / entropy
+    # The ratios under a temperature have a long tail, which a few thousand tokens do not reach.
+    strictness = 2 if beside_temperature else 1
+    too_likely = sigmas >= (_SIGMAS - 1) * strictness and shift >= _LEAST_HIDDEN_SHIFT * strictness
+    # Copies of a sample count once, so where they are common, rare tokens are overrepresented.
+    has_few_copies = some.is_distinct.mean() > 0.9 and entropy > len(some)
+    too_rare = (
+        has_few_copies and -sigmas >= _SIGMAS * strictness and -shift >= 2 * _LEAST_HIDDEN_SHIFT
+    )
+    if not (too_likely or too_rare):
+        return None
+    return Seen(
+        "hidden_sampling",
+        f"The tokens are {'likelier' if too_likely else 'rarer'} than draws from the reported "
+        f"distribution would be, by {abs(shift) * entropy / len(some):.2g} nats each, so they are "
+        "off-policy whatever the KL says.",
+        {"excess_logprob_sigmas": sigmas},
+        explains=0.0,
+    )
+
+
+def _log_odds(logprobs: Array) -> Array:
+    odds: Array = logprobs - np.log(-np.expm1(np.minimum(logprobs, -1e-4)))
+    return odds
+
+
+def _robust_least_squares(design: Array, target: Array) -> tuple[Array, Array, Array]:
+    """Fit twice more without what lies far off. Return the slopes, their errors, and what stayed."""
+    kept = abs(target - np.median(target)) <= 12 * np.quantile(
+        abs(target - np.median(target)), 0.75
+    )
+    for _ in range(3):
+        rows, wanted = design[kept], target[kept]
+        inverse = np.linalg.pinv(rows.T @ rows, hermitian=True)
+        slopes = inverse @ (rows.T @ wanted)
+        misses = abs(target - design @ slopes)
+        # The errors allow for noise whose size differs from token to token.
+        influence = rows @ inverse * misses[kept, None]
+        kept = misses <= 6 * np.quantile(misses, 0.75)
+    return slopes, np.sqrt((influence * influence).sum(0)) + 1e-12, kept

@@ -1,0 +1,101 @@
+"""The sampled tokens on the host, and the sums that the rules take of any part of them."""
+
+from functools import cached_property
+
+import numpy as np
+
+from rlmetrics._diagnosis.gaps import Gaps, gap_table
+from rlmetrics._kernels.token_sample import SampledTokens
+from rlmetrics._state.fields import Array
+
+# Above this probability, rounding the log-prob itself outweighs any error in the logits.
+_NEAR_CERTAIN = 0.9
+
+
+class Tokens:
+    """Valid tokens, ordered by sample and position. Each attribute has one entry per token.
+
+    Attributes:
+        is_distinct: It is the first with its log-probs and position. A group repeats its tokens,
+            and copies are no further evidence.
+        is_repeat: Its id came earlier in its sample, as far as that was sampled.
+    """
+
+    def __init__(self, facts: SampledTokens, is_distinct: Array, is_repeat: Array) -> None:
+        self.facts, self.is_distinct, self.is_repeat = facts, is_distinct, is_repeat
+        self.sampler, self.gap = facts.sampler, facts.gap
+        self.trainer = np.minimum(facts.sampler + facts.gap, 0)
+
+    @classmethod
+    def of(cls, sampled: SampledTokens) -> "Tokens":
+        place = sampled.sample << 17 | sampled.position
+        valid = np.flatnonzero(np.isfinite(sampled.gap) & np.isfinite(sampled.sampler))
+        order = valid[np.unique(place[valid], return_index=True)[1]]
+        facts = SampledTokens(*(column[order] for column in sampled))
+        sampler, gap = (x.astype(np.float16).view(np.uint16) for x in (facts.sampler, facts.gap))
+        content = (facts.position << 16 | sampler) << 16 | gap
+        is_new = _is_first(facts.sample << 12 | (facts.token + 1))
+        return cls(facts, _is_first(content), ~is_new & (facts.token >= 0))
+
+    def __len__(self) -> int:
+        return len(self.gap)
+
+    def __getitem__(self, chosen: Array) -> "Tokens":
+        facts = SampledTokens(*(column[chosen] for column in self.facts))
+        return Tokens(facts, self.is_distinct[chosen], self.is_repeat[chosen])
+
+    @cached_property
+    def doubt(self) -> Array:
+        """One minus the lower of the two probabilities."""
+        return -np.expm1(np.minimum(self.trainer, self.sampler))
+
+    @cached_property
+    def informative(self) -> "Tokens":
+        return self[self.is_informative]
+
+    @cached_property
+    def is_informative(self) -> Array:
+        informative: Array = self.is_distinct & (self.doubt > 1 - _NEAR_CERTAIN)
+        return informative
+
+    @cached_property
+    def is_lagged(self) -> bool:
+        """Learning moves log-probs in patterns of its own, so a lag calls for stronger evidence."""
+        return bool((self.facts.lag > 0).any())
+
+    @cached_property
+    def gaps(self) -> Gaps:
+        distinct = self.is_distinct
+        return Gaps.from_table(gap_table(self.sampler[distinct], self.gap[distinct]))
+
+    @cached_property
+    def sums(self) -> dict[str, float]:
+        """What the rules of `scoring_faults` and `sampling_faults` read."""
+        p, q = np.exp(self.trainer), np.exp(self.sampler)
+        is_pair = (np.diff(self.facts.position) == 1) & (np.diff(self.facts.sample) == 0)
+        s, d = self.sampler[self.is_distinct], self.gap[self.is_distinct]
+        count = max(1, len(self))
+        sums = {
+            # How well the probabilities agree in place, and would if one side moved by a token.
+            "pairs": is_pair.sum(),
+            "prob_gap_in_place": abs(p[1:] - q[1:])[is_pair].sum(),
+            "prob_gap_if_late": abs(p[1:] - q[:-1])[is_pair].sum(),
+            "prob_gap_if_early": abs(p[:-1] - q[1:])[is_pair].sum(),
+            "sum_s": s.sum(),
+            "sum_d": d.sum(),
+            "sum_ss": (s * s).sum(),
+            "sum_dd": (d * d).sum(),
+            "sum_sd": (s * d).sum(),
+            "logprob_abs_diff_mean": abs(self.gap).sum() / count,
+            "sampler_log_ppl": -self.sampler.sum() / count,
+        }
+        p, q = p - p.sum() / count, q - q.sum() / count
+        if (spread := (p * p).sum() * (q * q).sum()) > 1e-24:
+            sums["prob_pearson"] = (p * q).sum() / np.sqrt(spread)
+        return {name: float(value) for name, value in sums.items()}
+
+
+def _is_first(values: Array) -> Array:
+    is_first = np.zeros(len(values), dtype=bool)
+    is_first[np.unique(values, return_index=True)[1]] = True
+    return is_first

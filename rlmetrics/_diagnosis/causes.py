@@ -14,6 +14,7 @@ class Seen:
         text: What the data shows. It must be true of that data.
         explains: About what share of the gap it accounts for, to order findings of one severity.
         advice: Replaces the cause's usual advice.
+        is_partial: It holds in some of the tokens only.
     """
 
     cause: Cause
@@ -23,6 +24,7 @@ class Seen:
     where: dict[str, str | int] = field(default_factory=dict)
     explains: float = 1.0
     advice: str | None = None
+    is_partial: bool = False
 
 
 class Remedy(NamedTuple):
@@ -54,13 +56,14 @@ CAUSES: dict[Cause, Remedy] = {
     ),
     "sampling_filter": Remedy(
         "error",
-        "Turn the filters off (`top_p=1`, `top_k=0`, `min_p=0`), or apply them on both sides. Zero "
-        "padding inside the mask looks the same.",
+        "Turn the filters off (`top_p=1`, `min_p=0`, `top_k=0`, or -1 in SGLang), or apply them on "
+        "both sides. Zero padding inside the mask looks the same.",
     ),
     "hidden_sampling": Remedy(
         "error",
         "The engine returns log-probs from before its temperature and filters, as vLLM, llama.cpp "
-        "and CTranslate2 do by default. Sample with `temperature=1`, `top_p=1`, `top_k=0` and "
+        "and CTranslate2 do by default, and SGLang does for filters. "
+        "Sample with `temperature=1`, `top_p=1`, `top_k=0` and "
         f"`min_p=0`, or apply the same in the trainer and use {_PROCESSED}. Also check that "
         "`trainer_entropy` is of the distribution that gave the trainer's log-probs.",
     ),
@@ -101,8 +104,8 @@ CAUSES: dict[Cause, Remedy] = {
     ),
     "position": Remedy(
         "error",
-        "Compare both sides' sliding window and RoPE scaling, and turn off llama-server's "
-        "`--context-shift`. Also check that `mask` leaves out the padding.",
+        "Compare both sides' sliding window and RoPE scaling, and run llama-server with "
+        "`--no-context-shift`. Also check that `mask` leaves out the padding.",
     ),
     "some_samples": Remedy(
         "error",

@@ -17,6 +17,7 @@ from rlmetrics._state.layout import Totals
 
 _ROUTINE_OUTLIER_KL = 0.1  # mild outliers are routine in mixture-of-experts models
 _LOUDEST_NOISE_KL = 1.0  # int8 activations in a small model reach 0.6
+_LEAST_ONE_SIDED_KL = 5e-3  # below it, they come from rounding near-certain tokens
 _LEAVE_ROOM_FOR_OUTLIERS = ("temperature", "sampling_filter", "hidden_sampling")
 
 
@@ -36,13 +37,13 @@ def nothing_to_diagnose() -> Diagnosis:
 
 
 def diagnose_evidence(
-    evidence: Evidence, kl_bands: Sequence[float], drift: Seen | None = None
+    evidence: Evidence, kl_bands: Sequence[float], remembered: Seen | None = None
 ) -> Diagnosis:
     keys = evidence.keys
     count, invalid = keys["compared_tokens"], keys["invalid_logprob_tokens"]
     numbers: dict[str, float] = {"compared_tokens": int(count), "invalid_logprob_tokens": invalid}
     left_out = f" {invalid:,} invalid tokens were left out." if invalid else ""
-    seen = _observe(evidence, drift) if count else []
+    seen = _observe(evidence, remembered) if count else []
     if count:
         numbers["gen_kl_error"] = keys["gen_kl_error"]
 
@@ -79,7 +80,7 @@ def _diagnosis(
     return Diagnosis(first.cause, first.severity, numbers, first.message, tuple(findings), worst)
 
 
-def _observe(evidence: Evidence, drift: Seen | None) -> list[Seen]:
+def _observe(evidence: Evidence, remembered: Seen | None) -> list[Seen]:
     totals, keys, slices, _ = evidence
     tokens = Tokens.of(read_sampled(totals["token_sample"]))
     stored = totals[first_release.PART]
@@ -92,14 +93,17 @@ def _observe(evidence: Evidence, drift: Seen | None) -> list[Seen]:
     elif gaps.tokens >= ENOUGH_TOKENS:
         faults = find_faults(tokens)
 
-    if in_slice := worst_slice(slices, keys["logprob_abs_diff_max"]):
+    is_drifting = remembered is not None and remembered.cause == "drift"
+    in_slice = worst_slice(slices, keys["logprob_abs_diff_max"])
+    if in_slice := in_slice or (None if is_drifting else remembered):
         faults = _placed(faults, in_slice)
+    elif remembered and not any(each.cause == "some_samples" for each in faults):
+        # Weights that are far apart imitate most faults, but no setting's effect keeps growing.
+        faults = [remembered, *(each for each in faults if each.cause == "hidden_sampling")]
     has_room = all(each.cause in _LEAVE_ROOM_FOR_OUTLIERS for each in faults)
     if has_room and keys["compared_tokens"] >= ENOUGH_TOKENS and not is_exact:
         outliers = scoring_faults.outliers(totals, keys, gaps)
         faults += [outliers] if outliers else []
-    if drift and all(each.cause in ("outliers", "hidden_sampling") for each in faults):
-        faults = [drift, *(each for each in faults if each.cause != "outliers")]
     if faults:
         return faults
     if is_exact:
@@ -109,11 +113,12 @@ def _observe(evidence: Evidence, drift: Seen | None) -> list[Seen]:
 
 
 def _placed(faults: list[Seen], in_slice: Seen) -> list[Seen]:
-    """Give the slice to the faults that move log-probs. If there are none, it is the finding."""
-    if all(each.cause == "hidden_sampling" for each in faults):
-        return [in_slice, *faults]
-    first, *others = sorted(faults, key=lambda each: -each.explains)
-    if first.cause == "unrelated":
+    """Give the slice to a fault that holds in a part. If there is none, it is a finding itself."""
+    faults = [each for each in faults if each.cause != "unrelated"]
+    if not faults or not faults[0].is_partial:
+        return [in_slice, *(replace(each, explains=each.explains / 2) for each in faults)]
+    first, *others = faults
+    if first.cause == "padding":  # the few unpadded rows may all lie in other slices
         return [in_slice, *others]
     text = f"{first.text} {in_slice.text}"
     return [replace(first, text=text, where=first.where | in_slice.where), *others]
@@ -121,17 +126,14 @@ def _placed(faults: list[Seen], in_slice: Seen) -> list[Seen]:
 
 def _no_fault(keys: Numbers, gaps: Gaps, tokens: Tokens) -> Seen:
     lag, kl = keys.get("policy_lag_max"), keys["gen_kl_error"]
-    if gaps.tokens < ENOUGH_TOKENS and not (lag and keys["compared_tokens"] >= ENOUGH_TOKENS):
-        copies = " that differ" * (keys["compared_tokens"] >= ENOUGH_TOKENS)
-        text = f"There are too few tokens{copies} to name a cause."
-        return Seen("unknown", text, advice="Record 500 or more.")
+    if keys["compared_tokens"] < ENOUGH_TOKENS:
+        return Seen(
+            "unknown", "There are too few tokens to name a cause.", advice="Record 500 or more."
+        )
     # Against a filler of 0, every relative gap is about 1 or more, and all have the same sign.
     far = max((gaps.tally(direction, 0.5) for direction in (+1, -1)), key=lambda t: t.along)
-    if (
-        far.share >= 0.97
-        and far.along >= max(2 * ENOUGH_IN_A_GROUP, gaps.tokens / 10)
-        and (not lag or kl > _LOUDEST_NOISE_KL / 10)
-    ):
+    is_common = far.along >= max(2 * ENOUGH_IN_A_GROUP, gaps.tokens / 10)
+    if far.share >= 0.97 and is_common and kl > _LEAST_ONE_SIDED_KL * (10 if lag else 1):
         text = f"{far.along / gaps.tokens:.0%} of the tokens are far apart, all in one direction."
         advice = f"Check that `mask` leaves out the padding. {CAUSES['unknown'].advice}"
         return Seen("unknown", text, {"share_far_apart": far.along / gaps.tokens}, advice=advice)
@@ -144,7 +146,7 @@ def _no_fault(keys: Numbers, gaps: Gaps, tokens: Tokens) -> Seen:
     if lag:
         text = f"The sampler's weights are up to {lag:g} updates behind, and the gap fits a lag."
         return Seen("stale", text, {"policy_lag_max": lag}, advice=CAUSES["stale"].advice + hints)
-    for likely, _, direction, _ in gaps.splits:
+    for likely, _, direction, _ in gaps.splits if kl > _LEAST_ONE_SIDED_KL else ():
         moved = likely.tally(direction, 0.25)
         if moved.share >= 0.97 and moved.along >= max(2 * ENOUGH_IN_A_GROUP, likely.tokens / 2):
             side = "higher" if direction > 0 else "lower"

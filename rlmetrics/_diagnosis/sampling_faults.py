@@ -57,10 +57,10 @@ def _temperature_finding(direction: int, evidence: Numbers) -> Seen:
     )
 
 
-def sampling_filter(gaps: Gaps) -> Seen | None:
+def sampling_filter(gaps: Gaps, *, is_lagged: bool = False) -> Seen | None:
     """Renormalising over the kept tokens raises each of them, rare or likely, and lowers none."""
     for split in gaps.splits:
-        if _cuts_everywhere(*split) or _cuts_in_places(*split[:3]):
+        if _cuts_everywhere(*split) or (not is_lagged and _cuts_in_places(*split[:3])):
             side = "trainer" if split.direction > 0 else "sampler"
             return filter_on(side, {"tokens_moved_one_way": gaps.tally(split.direction).share})
     return None

@@ -16,11 +16,7 @@ from rlmetrics._state.fields import Array
 
 _FEWEST_TO_FIT = 32
 _SIGMAS = 6.0
-# Loud noise tilts the fitted temperature as much as a real one of 1.4, but explains little.
-_LEAST_EXPLAINED = 0.45
-_LEAST_LOG_TEMPERATURE = 0.04
-# Learning sharpens a policy, which over a few updates looks like a temperature of up to this.
-_LEAST_LOG_TEMPERATURE_UNDER_LAG = 0.25
+_LEAST_LOG_TEMPERATURE, _LEAST_LOG_TEMPERATURE_UNDER_LAG = 0.04, 0.08
 _LEAST_PENALTY = 0.15  # in logits
 _LEAST_MASS_CUT = 0.012
 # Of the mean entropy: a temperature of 0.9, or a top-p of 0.95, shifts the draws by more.
@@ -30,13 +26,11 @@ _CERTAIN, _UNCERTAIN = -1e-6, -0.01
 
 
 class Fit(NamedTuple):
-    """The gaps of the informative tokens, as a temperature and a penalty would make them."""
+    """The gaps of the informative tokens, as a temperature would make them."""
 
     log_temperature: float
     temperature_sigmas: float
-    explained: float  # by the temperature, of what the penalty and a constant leave
-    penalty: float
-    penalty_sigmas: float
+    explained: float  # the share of their variance
     has_entropy: bool
     residuals: Array
 
@@ -56,19 +50,13 @@ def fit(tokens: Tokens) -> Fit | None:
     else:
         odds = _log_odds(some.trainer)
         target, columns = odds - _log_odds(some.sampler), [odds, ones]
-    has_repeats = min(some.is_repeat.sum(), (~some.is_repeat).sum()) >= _FEWEST_TO_FIT / 2
-    if has_repeats:
-        columns.append(some.is_repeat * (some.doubt if has_entropy else ones))
     design = np.stack(columns, axis=1)
     slopes, errors, kept = _robust_least_squares(design, target)
     residuals = target - design @ slopes
-    without = target - design[:, -1] * slopes[-1] * has_repeats
     return Fit(
         log_temperature=-math.log(max(1 - slopes[0], 1e-3)),
         temperature_sigmas=abs(slopes[0]) / errors[0],
-        explained=1 - residuals[kept].var() / max(without[kept].var(), 1e-30),
-        penalty=slopes[-1] * has_repeats,
-        penalty_sigmas=abs(slopes[-1]) / errors[-1] * has_repeats,
+        explained=1 - residuals[kept].var() / max(target[kept].var(), 1e-30),
         has_entropy=has_entropy,
         residuals=residuals if has_entropy else residuals * some.doubt,
     )
@@ -79,6 +67,9 @@ def sampling_settings(tokens: Tokens, fitted: Fit | None) -> list[Seen]:
     if seen := _greedy(tokens):
         return [seen]
     penalty = fitted and _penalty(tokens, fitted)
+    if penalty:  # it moves the other tokens far less
+        tokens = tokens[~tokens.is_repeat]
+        fitted = fit(tokens)
     temperature = _temperature(tokens, fitted, beside_penalty=bool(penalty))
     cut = _filter(tokens, beside_others=bool(penalty or temperature))
     hidden = None if cut or penalty else _hidden(tokens, beside_temperature=bool(temperature))
@@ -96,15 +87,26 @@ def _greedy(tokens: Tokens) -> Seen | None:
 
 
 def _penalty(tokens: Tokens, fitted: Fit) -> Seen | None:
-    least = _LEAST_PENALTY * (4 if tokens.is_lagged else 1)
-    if fitted.penalty_sigmas < _SIGMAS + 1 or abs(fitted.penalty) < least:
+    """Compare repeated tokens with new ones by rank, since a penalty's size varies widely.
+
+    Repeated tokens are also likelier, so the difference must outlast taking a temperature away.
+    """
+    some = tokens.informative
+    repeated = some.is_repeat
+    if min(repeated.sum(), (~repeated).sum()) < _FEWEST_TO_FIT / 3 or tokens.is_fickle:
         return None
-    side = "sampler" if fitted.penalty > 0 else "trainer"
+    relative = some.gap / some.doubt
+    size = float(np.median(relative[repeated]) - np.median(relative[~repeated]))
+    toward = [math.copysign(1, size) * x for x in (relative, fitted.residuals / some.doubt)]
+    # Learning to repeat, or to stop repeating, moves them too, but not as far.
+    least = _LEAST_PENALTY * (2 if tokens.is_lagged else 1)
+    if abs(size) < least or not all(_stand_out(values, repeated) for values in toward):
+        return None
     return Seen(
         "penalty",
-        f"Tokens that are already in their sample are less likely on the {side}'s side, by about "
-        f"{abs(fitted.penalty):.2g} in their logits.",
-        {"repeated_token_gap": fitted.penalty},
+        f"Tokens that are already in their sample are less likely on the "
+        f"{'sampler' if size > 0 else 'trainer'}'s side, by about {abs(size):.2g} in their logits.",
+        {"repeated_token_gap": size},
         explains=0.95,
     )
 
@@ -115,15 +117,13 @@ def _temperature(tokens: Tokens, fitted: Fit | None, *, beside_penalty: bool) ->
     least = _LEAST_LOG_TEMPERATURE_UNDER_LAG if tokens.is_lagged else _LEAST_LOG_TEMPERATURE
     if abs(fitted.log_temperature) < (least if fitted.has_entropy or tokens.is_lagged else 0):
         return None
-    is_clear = fitted.temperature_sigmas >= _SIGMAS and fitted.explained >= _LEAST_EXPLAINED
-    if beside_penalty:  # which acts most on the likeliest tokens, and so tilts the line too
-        is_clear &= fitted.explained > 0.8
+    is_clear = fitted.temperature_sigmas >= _SIGMAS
+    is_clear &= fitted.explained >= _least_explained(fitted, tokens.is_lagged or beside_penalty)
     by_signs = None
-    if not (is_clear and fitted.has_entropy):
-        is_trusted = not beside_penalty and (is_clear or not tokens.is_lagged)
-        by_signs = sampling_faults.temperature(tokens.sums, tokens.gaps) if is_trusted else None
-        if by_signs is None:
-            return None
+    if not fitted.has_entropy and not beside_penalty and (is_clear or not tokens.is_lagged):
+        by_signs = sampling_faults.temperature(tokens.sums, tokens.gaps)
+    if not (is_clear if fitted.has_entropy else by_signs):
+        return None
     value = math.exp(fitted.log_temperature)
     sharper, flatter = ("sampler", "trainer") if value < 1 else ("trainer", "sampler")
     return Seen(
@@ -137,9 +137,24 @@ def _temperature(tokens: Tokens, fitted: Fit | None, *, beside_penalty: bool) ->
     )
 
 
+def _least_explained(fitted: Fit, is_disturbed: bool) -> float:
+    """Any noise tilts the line as a hotter sampler would, and so does learning.
+
+    A token that noise made likelier is drawn more often, and then looks rarer to the trainer. Such
+    a tilt explains about as much of the gaps as it is steep. A real temperature explains far more.
+    """
+    tilt = -math.expm1(-fitted.log_temperature)
+    if tilt < 0:
+        return 0.6 if is_disturbed else 0.25
+    return min(0.9, 0.45 + 1.5 * tilt) if is_disturbed else min(0.9, 0.2 + 1.6 * tilt)
+
+
 def _filter(tokens: Tokens, *, beside_others: bool) -> Seen | None:
     """The ratios average to 1 under any noise, lag or temperature, unless the support is cut."""
     distinct = tokens[tokens.is_distinct]
+    # A broken context also lowers most tokens, but some by far more than any filter cuts.
+    if (abs(distinct.informative.gap) > 2.5).sum() > 0.04 * len(distinct) and not beside_others:
+        return None
     ratios = np.exp(distinct.gap[abs(distinct.gap) < 2])
     # Where a filter leaves one token, the sampler is certain of it. Coarse rounding makes it so too.
     is_alone = (distinct.sampler > _CERTAIN) & (distinct.trainer < _UNCERTAIN)
@@ -152,7 +167,9 @@ def _filter(tokens: Tokens, *, beside_others: bool) -> Seen | None:
         lowers_all = not beside_others and sigmas >= _SIGMAS + 1 and lowered >= 0.75
         if (leaves_one or lowers_all) and (beside_others or cut >= _LEAST_MASS_CUT):
             return sampling_faults.filter_on("sampler", {"sampling_importance_ratio": 1 - cut})
-    return None if beside_others else sampling_faults.sampling_filter(tokens.gaps)
+    if beside_others:
+        return None
+    return sampling_faults.sampling_filter(tokens.gaps, is_lagged=tokens.is_lagged)
 
 
 def _hidden(tokens: Tokens, *, beside_temperature: bool) -> Seen | None:
@@ -186,6 +203,22 @@ def _hidden(tokens: Tokens, *, beside_temperature: bool) -> Seen | None:
         {"excess_logprob_sigmas": sigmas},
         explains=0.0,
     )
+
+
+def _stand_out(values: Array, chosen: Array) -> bool:
+    """A strong penalty leaves too few repeats for their ranks, but puts them beyond all others."""
+    beyond = values[chosen] > np.quantile(values[~chosen], 0.97)
+    return (
+        bool(beyond.sum() >= 8 and beyond.mean() >= 0.45) or _rank_sigmas(values, chosen) >= _SIGMAS
+    )
+
+
+def _rank_sigmas(values: Array, chosen: Array) -> float:
+    """The Mann-Whitney statistic of the chosen values against the others, as a z-score."""
+    _, index, ties = np.unique(values, return_inverse=True, return_counts=True)
+    ranks = (ties.cumsum() - (ties + 1) / 2)[index] - (len(values) - 1) / 2
+    spread = math.sqrt(chosen.sum() * (~chosen).sum() * (len(values) + 1) / 12)
+    return float(ranks[chosen].sum()) / spread
 
 
 def _log_odds(logprobs: Array) -> Array:

@@ -50,7 +50,10 @@ def outliers(totals: Totals, keys: Numbers, gaps: Gaps) -> Seen | None:
     """A few tokens lie far outside the bulk of the gaps, and hold most of the divergence."""
     bulk = gaps.typical(0.9)
     # An update moves a few rare tokens a long way, most of all once the policy has converged.
-    least = 4.0 if keys.get("policy_lag_max") else 1.0
+    is_lagged = bool(keys.get("policy_lag_max"))
+    if is_lagged and gaps[1:].tokens < ENOUGH_TOKENS:
+        return None
+    least = 2.0 if is_lagged else 1.0
     far_js = math.log(math.cosh(max(least, 6 * bulk) / 2))
     far = float(totals["js_histogram"][far_js <= JS_CENTRES].sum())
     if not 0 < far < totals["tokens"] / 10:

@@ -23,6 +23,9 @@ def find_faults(tokens: Tokens) -> list[Seen]:
         and any(seen.cause in ("temperature", "penalty") for seen in everywhere)
     ):
         split = best_split(tokens, fitted.residuals)
+    has_penalty = any(seen.cause == "penalty" for seen in everywhere)
+    if split and has_penalty and split.seen.cause in ("position", "later_turns"):
+        split = None  # repeats, and so the penalty, pile up along a sample
     return everywhere if split is None else _on_each_side(tokens, split, everywhere)
 
 
@@ -48,10 +51,18 @@ def _on_each_side(tokens: Tokens, split: Split, everywhere: list[Seen]) -> list[
         "hidden_sampling"
     }:
         return everywhere or in_better
+    # Hidden sampling needs more tokens than one side may have, but each under its own entropy.
+    if "hidden_sampling" not in shared and split.seen.cause != "some_samples":
+        in_better += [
+            seen for seen in everywhere if seen.evidence.get("excess_logprob_sigmas", 0) > 0
+        ]
     own = [seen for seen in in_worse if seen.cause in _NAMES_A_PART and seen.cause not in shared]
     # Attended padding or neighbours change the context, which can look like any of those.
     if not own or (split.seen.cause in ("padding", "packing") and own[0].cause != "shifted"):
         return [split.seen, *(replace(seen, explains=seen.explains / 2) for seen in in_better)]
     place = f"{split.seen.text} There: "
-    placed = [replace(seen, text=place + seen.text, where=split.seen.where) for seen in own]
+    placed = [
+        replace(seen, text=place + seen.text, where=split.seen.where, is_partial=True)
+        for seen in own
+    ]
     return [*placed, *(replace(seen, explains=seen.explains / 2) for seen in in_better)]

@@ -18,13 +18,13 @@ from rlmetrics._state.fields import Array
 _FLOOR = 0.02  # below this, relative gaps are all harmless, however they compare
 _FEWEST = 12
 # Healthy rows of real engines differ by a factor of up to 2.2, and positions by 1.2.
-_LEAST_RATIO = 3.0
+_LEAST_RATIO, _LEAST_NAMED_RATIO, _LEAST_FICKLE_RATIO = 2.8, 2.3, 10.0
+_LEAST_SLICE_RATIO = 3.0
 _LEAST_GAP = 0.15
-# An update teaches some positions and prompts more than others.
-_LEAST_RATIO_UNDER_LAG, _LEAST_GAP_UNDER_LAG = 4.0, 0.6
 _LEAST_SCORE = 12.0  # a log-likelihood, less what it costs to describe the split
 # A slice's sums cover all its tokens. These are its least summed `1 - p`, and its least gap.
 _LEAST_DOUBT, _LEAST_SLICE_GAP = 12.0, 0.1
+_LEAST_DOUBT_UNDER_LAG = 48.0  # unless the slice stands out in several steps
 
 _TEXTS: dict[Cause, str] = {
     "padding": "Rows with a padded prompt disagree {} as much as unpadded rows.",
@@ -53,10 +53,20 @@ def best_split(tokens: Tokens, gaps: Array | None = None) -> Split | None:
     splits = [
         split for each in _candidates(tokens, sizes) if (split := _judged(tokens, sizes, *each))
     ]
-    if not splits:
-        return None
-    # A free choice of rows imitates every other split, so a named one wins unless it is far worse.
-    return max(splits, key=lambda split: split.score / (1 + (split.seen.cause == "some_samples")))
+    best = max(splits, key=lambda split: split.score, default=None)
+    if best is None or best.seen.cause != "some_samples":
+        return best
+    # A free choice of rows fits best even when it only retraces a split that has a name.
+    retraced = [
+        split
+        for split in splits
+        if split is not best
+        and (
+            2 * split.score > best.score
+            or best.is_worse[split.is_worse & tokens.is_informative].mean() > 0.8
+        )
+    ]
+    return max(retraced, key=lambda split: split.score, default=best)
 
 
 class SliceSums(NamedTuple):
@@ -66,10 +76,13 @@ class SliceSums(NamedTuple):
 
 
 def worst_slice(
-    slices: Mapping[str, Mapping[str | int, SliceSums]], largest_gap: float
+    slices: Mapping[str, Mapping[str | int, SliceSums]],
+    largest_gap: float,
+    *,
+    in_one_step: bool = True,
 ) -> Seen | None:
     """Find the slice that stands out most from the others of its axis, at no greater lag."""
-    best, best_ratio = None, _LEAST_RATIO
+    best, best_ratio = None, _LEAST_SLICE_RATIO
     for axis, sums in slices.items():
         gaps = {x: s.abs_gap / s.doubt for x, s in sums.items() if s.doubt >= _LEAST_DOUBT}
         if len(gaps) < 2:
@@ -79,6 +92,8 @@ def worst_slice(
         # A few wild tokens are outliers, and make no slice a bad one.
         is_broad = sums[worst].abs_gap >= 6 * largest_gap and gaps[worst] >= _LEAST_SLICE_GAP
         is_excused = sums[worst].lag > 1.25 * sums[typical].lag + 0.1
+        if in_one_step and sums[worst].lag:
+            is_broad &= sums[worst].doubt >= _LEAST_DOUBT_UNDER_LAG
         ratio = (gaps[worst] + _FLOOR) / (gaps[typical] + _FLOOR)
         if is_broad and not is_excused and ratio > best_ratio:
             text = (
@@ -135,17 +150,16 @@ def _judged(
     gap, ratio = math.exp(worse.mean()) - _FLOOR, math.exp(worse.mean() - better.mean())
     within = worse.var() * len(worse) + better.var() * len(better)
     score = len(sizes) / 2 * math.log(sizes.var() * len(sizes) / max(within, 1e-9) + 1e-9) - cost
-    least_ratio, least_gap = _LEAST_RATIO, _LEAST_GAP
-    if tokens.is_lagged:
-        least_ratio, least_gap = _LEAST_RATIO_UNDER_LAG, _LEAST_GAP_UNDER_LAG
-    if ratio < least_ratio or gap < least_gap or score < _LEAST_SCORE:
+    least_ratio = _LEAST_RATIO if cause == "some_samples" else _LEAST_NAMED_RATIO
+    least_ratio = _LEAST_FICKLE_RATIO if tokens.is_fickle else least_ratio
+    if ratio < least_ratio or gap < _LEAST_GAP or score < _LEAST_SCORE:
         return None
     text = _TEXTS[cause].format(_times(ratio), place=place, share=is_worse.mean())
     where: dict[str, str | int] = {}
     if place is not None:
         where = {"turn" if cause == "later_turns" else "position": place}
     evidence = {"relative_gap_worse": gap, "relative_gap_others": (gap + _FLOOR) / ratio - _FLOOR}
-    return Split(Seen(cause, text, evidence, where=where), is_worse, ratio, score)
+    return Split(Seen(cause, text, evidence, where=where, is_partial=True), is_worse, ratio, score)
 
 
 def _times(ratio: float) -> str:

@@ -10,6 +10,7 @@ from rlmetrics._state.fields import Array
 
 # Above this probability, rounding the log-prob itself outweighs any error in the logits.
 _NEAR_CERTAIN = 0.9
+_SHORT_SAMPLE = 8  # informative tokens
 
 
 class Tokens:
@@ -62,6 +63,12 @@ class Tokens:
     def is_lagged(self) -> bool:
         """Learning moves log-probs in patterns of its own, so a lag calls for stronger evidence."""
         return bool((self.facts.lag > 0).any())
+
+    @cached_property
+    def is_fickle(self) -> bool:
+        """Short samples hinge on a decision or two, and an update changes some far more than others."""
+        some = self.informative
+        return self.is_lagged and len(some) < _SHORT_SAMPLE * len(np.unique(some.facts.sample))
 
     @cached_property
     def gaps(self) -> Gaps:

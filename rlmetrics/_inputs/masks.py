@@ -45,7 +45,11 @@ def check_ragged(name: str, mask: Ragged, samples: Samples) -> RaggedMask:
 
 
 def has_padding(name: str, value: Any, samples: Samples) -> Tensor:
-    """Flag the samples whose row of a mask has a zero, or is shorter than the longest row."""
+    """Flag the samples whose row of a mask has a zero, or is shorter than the longest row.
+
+    Columns after the last that any row uses are no padding: a mask over the whole sequence has
+    the response there.
+    """
     mask = read_mask(name, value)
     if isinstance(mask, Ragged):
         samples.require_rows(name, mask.shape)
@@ -53,7 +57,9 @@ def has_padding(name: str, value: Any, samples: Samples) -> Tensor:
         return checked.counts < checked.width
     mask = torch.atleast_2d(mask)
     samples.require_rows(name, mask.shape)
-    return ~samples.binary(name, mask.flatten(1), packed=False).all(1)
+    flags = samples.binary(name, mask.flatten(1), packed=False)
+    is_needed = flags.any(0).flip(0).cumsum(0).flip(0) > 0
+    return (is_needed & ~flags).any(1)
 
 
 def width_of(mask: Mask) -> int | Tensor:

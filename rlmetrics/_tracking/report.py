@@ -6,7 +6,7 @@ from functools import cached_property
 
 from rlmetrics._diagnosis.causes import Seen
 from rlmetrics._diagnosis.result import SEVERITIES, Diagnosis
-from rlmetrics._diagnosis.rules import diagnose_evidence, nothing_to_diagnose
+from rlmetrics._diagnosis.rules import Evidence, diagnose_evidence, nothing_to_diagnose
 from rlmetrics._families.reading import Reading
 from rlmetrics._families.roster import Roster
 from rlmetrics._families.tokens import trained_fraction
@@ -19,14 +19,14 @@ from rlmetrics._tracking.settings import Settings
 from rlmetrics._tracking.times import Times
 
 
-@dataclass(frozen=True)
+@dataclass
 class Report:
     """It is the same on every rank."""
 
     settings: Settings
     snapshot: Snapshot
     roster: Roster
-    drift: Seen | None = None
+    remembered: Seen | None = None  # what earlier steps add to the diagnosis; set before any use
     severity: int | None = None  # of several steps, which cannot be diagnosed again one by one
 
     def followed_by(self, later: "Report") -> "Report":
@@ -63,11 +63,14 @@ class Report:
         return per_step(values, self.times.steps)
 
     @cached_property
+    def evidence(self) -> Evidence | None:
+        return self.reading.evidence()
+
+    @cached_property
     def diagnosis(self) -> Diagnosis:
-        evidence = self.reading.evidence()
-        if evidence is None:
+        if self.evidence is None:
             return nothing_to_diagnose()
-        return diagnose_evidence(evidence, self.settings.kl_bands, self.drift)
+        return diagnose_evidence(self.evidence, self.settings.kl_bands, self.remembered)
 
     @cached_property
     def worst_severity(self) -> int | None:

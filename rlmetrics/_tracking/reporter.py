@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlmetrics._diagnosis.drift import Drift
+from rlmetrics._diagnosis.history import History
 from rlmetrics._families.own_values import OwnFamily
 from rlmetrics._families.reading import close_step
 from rlmetrics._families.roster import Roster
@@ -55,7 +55,7 @@ class Reporter:
     def forget_run(self) -> None:
         self.totals = RunTotals()
         self._refused_calls = 0
-        self._drift = Drift()
+        self._history = History()
         self.roster = Roster(self.settings.max_slices)
         self.last = Report(self.settings, Snapshot(), self.roster)
         self.last_with_logprobs: Report | None = None
@@ -120,12 +120,13 @@ class Reporter:
     def load_state(self, state: Mapping[str, Any]) -> None:
         totals = RunTotals.from_state(state)
         self.totals, self.roster = totals, self.roster.with_state(state.get("names", ()))
-        self._drift = Drift()
+        self._history = History()
 
     def close_step(self, step: Snapshot, *, is_training: bool = False) -> Report:
         """Turn the merged snapshot of all ranks into a report."""
         step = with_trained_load(refusals.faults_as_notices(step))
         self.roster, step = close_step(step, self.settings.families, self.roster)
-        mismatch = step.tables.get(TableName("logprobs")) if is_training else None
-        drift = self._drift.add(self.totals.steps, mismatch.totals()) if mismatch else None
-        return Report(self.settings, step, self.roster, drift)
+        report = Report(self.settings, step, self.roster)
+        if is_training and self.settings.diagnoses and report.evidence:
+            report.remembered = self._history.add(self.totals.steps, report.evidence)
+        return report

@@ -1,16 +1,19 @@
-"""Sees the gap climb over steps. It is the one part of the diagnosis that has a memory."""
+"""The one part of the diagnosis that has a memory: what only shows over several steps."""
 
 import statistics
 from collections import deque
 from typing import NamedTuple
 
 from rlmetrics._diagnosis.causes import Seen
+from rlmetrics._diagnosis.rules import Evidence
+from rlmetrics._diagnosis.splits import worst_slice
 from rlmetrics._state.layout import Totals
 
+_STEPS_FOR_A_SLICE = 5  # it must stand out in all but one of them
 _HISTORY = 64
 _BASELINE_STEPS = 3
 # A jolt in learning passes through the lag in a few steps. Weights that never arrive do not.
-_HIGH_STEPS = 8
+_HIGH_STEPS = 6
 _LEAST_RISE = 4.0
 _LEAST_CLIMB = 1.3  # within the high steps
 _FLOOR = 0.02
@@ -23,9 +26,25 @@ class _Step(NamedTuple):
     gap: float
 
 
-class Drift:
-    """Its history is not saved, so after a resume it first learns a new baseline."""
+class History:
+    """It is not saved, so after a resume it starts anew, and raises no alarm at first."""
 
+    def __init__(self) -> None:
+        self._drift = _Drift()
+        self._worst_slices: deque[object] = deque(maxlen=_STEPS_FOR_A_SLICE)
+
+    def add(self, index: int, evidence: Evidence) -> Seen | None:
+        """Return a slice that keeps standing out, or else a gap that climbs."""
+        drift = self._drift.add(index, evidence.totals)
+        largest = evidence.keys.get("logprob_abs_diff_max", 0)
+        worst = worst_slice(evidence.slices, largest, in_one_step=False)
+        self._worst_slices.append(worst and worst.where)
+        if worst and self._worst_slices.count(worst.where) >= _STEPS_FOR_A_SLICE - 1:
+            return worst
+        return drift
+
+
+class _Drift:
     def __init__(self) -> None:
         self._steps: deque[_Step] = deque(maxlen=_HISTORY)
         self._alarm: tuple[_Step, float] | None = None  # its first step, and the baseline

@@ -150,7 +150,7 @@ def _no_fault(keys: Numbers, gaps: Gaps, tokens: Tokens) -> Seen:
         moved = likely.tally(direction, 0.25)
         if moved.share >= 0.97 and moved.along >= max(2 * ENOUGH_IN_A_GROUP, likely.tokens / 2):
             side = "higher" if direction > 0 else "lower"
-            text = f"The likely tokens are consistently {side} in the trainer, but no known cause fits."
+            text = f"Likely tokens are consistently {side} in the trainer, but no known cause fits."
             return Seen("unknown", text, numbers, advice=CAUSES["unknown"].advice + hints)
     text = "The gaps go both ways, in no pattern that names a cause."
     return Seen("noise", text, numbers, advice=CAUSES["noise"].advice + hints)

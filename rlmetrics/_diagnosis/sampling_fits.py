@@ -17,7 +17,7 @@ from rlmetrics._state.fields import Array
 _FEWEST_TO_FIT = 32
 _SIGMAS = 6.0
 _LEAST_LOG_TEMPERATURE, _LEAST_LOG_TEMPERATURE_UNDER_LAG = 0.04, 0.08
-_LEAST_PENALTY = 0.15  # in logits
+_LEAST_PENALTY, _STRONG_PENALTY = 0.15, 0.8  # in logits
 _LEAST_MASS_CUT = 0.012
 # Of the mean entropy: a temperature of 0.9, or a top-p of 0.95, shifts the draws by more.
 _LEAST_HIDDEN_SHIFT = 0.08
@@ -100,7 +100,11 @@ def _penalty(tokens: Tokens, fitted: Fit) -> Seen | None:
     toward = [math.copysign(1, size) * x for x in (relative, fitted.residuals / some.doubt)]
     # Learning to repeat, or to stop repeating, moves them too, but not as far.
     least = _LEAST_PENALTY * (2 if tokens.is_lagged else 1)
-    if abs(size) < least or not all(_stand_out(values, repeated) for values in toward):
+    # A strong one tilts the fit as well, so its residuals need only lean the same way.
+    outlasts = _stand_out(toward[1], repeated) or (
+        abs(size) >= _STRONG_PENALTY and _rank_sigmas(toward[1], repeated) >= _SIGMAS / 2
+    )
+    if abs(size) < least or not (outlasts and _stand_out(toward[0], repeated)):
         return None
     return Seen(
         "penalty",
@@ -156,7 +160,7 @@ def _filter(tokens: Tokens, *, beside_others: bool) -> Seen | None:
     if (abs(distinct.informative.gap) > 2.5).sum() > 0.04 * len(distinct) and not beside_others:
         return None
     ratios = np.exp(distinct.gap[abs(distinct.gap) < 2])
-    # Where a filter leaves one token, the sampler is certain of it. Coarse rounding makes it so too.
+    # A filter that leaves one token makes the sampler certain of it. So does coarse rounding.
     is_alone = (distinct.sampler > _CERTAIN) & (distinct.trainer < _UNCERTAIN)
     if len(ratios) >= 2 * _FEWEST_TO_FIT:
         cut = 1 - float(ratios.mean())
@@ -227,7 +231,7 @@ def _log_odds(logprobs: Array) -> Array:
 
 
 def _robust_least_squares(design: Array, target: Array) -> tuple[Array, Array, Array]:
-    """Fit twice more without what lies far off. Return the slopes, their errors, and what stayed."""
+    """Refit without what lies far off. Return the slopes, their errors, and what stayed."""
     kept = abs(target - np.median(target)) <= 12 * np.quantile(
         abs(target - np.median(target)), 0.75
     )

@@ -31,13 +31,16 @@ def shifted(totals: Numbers) -> Seen | None:
     )
 
 
-def unrelated(keys: Numbers) -> Seen | None:
+def unrelated(keys: Numbers, *, is_lagged: bool = False) -> Seen | None:
     """A token's own counterpart predicts it no better than some other token does."""
     correlation, gap = keys.get("prob_pearson", 1.0), keys["logprob_abs_diff_mean"]
     neighbour = _gap_after_shift(keys) or 1.0
+    # A few fast updates can halve the correlation, and reorder tokens that are all near-certain.
+    most_correlation, least_gap = (0.25, 0.25) if is_lagged else (0.6, 0.0)
+    least_gap = max(least_gap, min(0.5, keys["sampler_log_ppl"] / 2))
     # Where one side's probabilities are all tiny, a single token can make a high correlation.
-    uncorrelated = correlation < 0.6 or (gap > 3 and neighbour < 1.1)
-    if not uncorrelated or neighbour > 1.65 or gap < min(0.5, keys["sampler_log_ppl"] / 2):
+    uncorrelated = correlation < most_correlation or (gap > 3 and neighbour < 1.1)
+    if not uncorrelated or neighbour > 1.65 or gap < least_gap:
         return None
     return Seen(
         "unrelated",

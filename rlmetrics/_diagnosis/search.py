@@ -38,7 +38,9 @@ def _faults_in(tokens: Tokens) -> tuple[list[Seen], Fit | None]:
     is_explained = any(seen.cause == "greedy" for seen in settings) or (
         fitted is not None and fitted.explained > 0.8 and abs(fitted.log_temperature) < 1.5
     )
-    if not is_explained and (seen := scoring_faults.unrelated(tokens.sums)):
+    if not is_explained and (
+        seen := scoring_faults.unrelated(tokens.sums, is_lagged=tokens.is_lagged)
+    ):
         return [seen], None
     return settings, fitted
 

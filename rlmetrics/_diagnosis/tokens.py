@@ -66,7 +66,7 @@ class Tokens:
 
     @cached_property
     def is_fickle(self) -> bool:
-        """Short samples hinge on a decision or two, and an update changes some far more than others."""
+        """Short samples hinge on a decision or two, which an update moves very unevenly."""
         some = self.informative
         return self.is_lagged and len(some) < _SHORT_SAMPLE * len(np.unique(some.facts.sample))
 

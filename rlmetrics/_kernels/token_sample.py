@@ -149,7 +149,7 @@ def _is_copy(values: Tensor) -> Tensor:
 
 
 def _expand(sizes: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
-    """List the first `most` members of groups: their group, their place in it, and if they exist."""
+    """For the first `most` members of groups: their group, their place, and if they exist."""
     ends = sizes.cumsum(0)
     if sizes.is_cpu:  # where looking costs no wait
         most = max(1, min(most, int(ends[-1])))

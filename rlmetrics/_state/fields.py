@@ -154,7 +154,7 @@ class Worst(Field):
 
 
 class Lowest(Field):
-    """`[columns, k]`: the k entries with the lowest first column, in order. Equal ones count once."""
+    """`[columns, k]`: the k distinct entries with the lowest first column, in order."""
 
     empty = math.inf
     joins_neighbours = False

@@ -9,7 +9,6 @@ from rlmetrics._families.reading import close_step
 from rlmetrics._families.roster import Roster
 from rlmetrics._families.tokens import TokenTotals
 from rlmetrics._state.snapshot import Snapshot
-from rlmetrics._state.table import TableName
 from rlmetrics._tracking import refusals
 from rlmetrics._tracking.exchange import Exchange
 from rlmetrics._tracking.handover import Handover

@@ -28,8 +28,10 @@ QUIET: dict[str, Any] = {
 }
 
 
-def record_a_step(tracker: rlmetrics.RLTracker, device: str = "cpu") -> None:
+def record_a_step(tracker: rlmetrics.RLTracker, device: str = "cpu", scale: float = 1) -> None:
     inputs = rollout(8, 256, device)
+    for side in ("trainer_logprobs", "sampler_logprobs"):
+        inputs[side] = inputs[side] * scale
     with tracker.phase("generation"):
         tracker.record_tokens(prompt_mask=inputs["prompt_mask"], generation_mask=inputs["mask"])
     tracker.record_logprobs(**inputs)
@@ -87,17 +89,19 @@ def two_ranks(device: str) -> None:
 
 
 def many_ranks(ranks: int = 4096) -> None:
-    tracker, layer, inputs = rlmetrics.RLTracker(), torch.nn.Linear(4, 4), rollout(8, 256)
+    tracker, layer = rlmetrics.RLTracker(), torch.nn.Linear(4, 4)
     layer(torch.ones(4)).sum().backward()
-    record_a_step(tracker)
-    tracker.record_gradients(layer)
-    tracker.record_logits(torch.randn(4, 9), torch.randn(4, 9))
-    tracker.record_policy(entropy=-inputs["sampler_logprobs"], advantages=torch.randn(8))
-    loop = tracker._loop
+    loop, inputs = tracker._loop, rollout(8, 256)
     recorder, exchange = loop.recorder(), loop.reporter.exchange
-    message = exchange.pack([recorder.as_peer(recorder.close())])
-    envelopes = np.zeros((ranks, max(FIRST_ENVELOPE, len(message))), dtype=np.uint8)
-    envelopes[:, : len(message)] = np.frombuffer(message, dtype=np.uint8)
+    envelopes = np.zeros((ranks, FIRST_ENVELOPE), dtype=np.uint8)
+    for rank, envelope in enumerate(envelopes):
+        # Ranks hold different tokens, or the diagnosis would take them for copies.
+        record_a_step(tracker, scale=1 + rank / ranks)
+        tracker.record_gradients(layer)
+        tracker.record_logits(torch.randn(4, 9), torch.randn(4, 9))
+        tracker.record_policy(entropy=-inputs["sampler_logprobs"], advantages=torch.randn(8))
+        message = exchange.pack([recorder.as_peer(recorder.close())])
+        envelope[: len(message)] = np.frombuffer(message, dtype=np.uint8)
 
     def reduce() -> object:
         report = loop.reporter.close_step(*exchange.reduce(envelopes, loops=1))

@@ -140,7 +140,7 @@ def print_scores(outcomes: list[Outcome]) -> None:
 def print_temperatures(outcomes: list[Outcome]) -> None:
     known = [o for o in outcomes if o.mild and o.case["temperature"] is not None]
     errors = sorted(
-        abs(finding.estimate["temperature"] - o.case["temperature"])
+        abs(finding.estimate["temperature"] / o.case["temperature"] - 1)
         for o in known
         for finding in o.findings
         if finding.cause == "temperature" and "temperature" in finding.estimate
@@ -148,8 +148,8 @@ def print_temperatures(outcomes: list[Outcome]) -> None:
     print(f"Temperature, with noise up to KL {LOUD}: estimated in {len(errors)} of {len(known)}.")
     if errors:
         print(
-            f"Absolute error: median {statistics.median(errors):.3f}, "
-            f"90th percentile {errors[int(0.9 * len(errors))]:.3f}, largest {errors[-1]:.3f}."
+            f"Within 5% in {sum(error <= 0.05 for error in errors)}; the error's median is "
+            f"{statistics.median(errors):.1%}, and the largest {errors[-1]:.1%}."
         )
 
 

@@ -3,8 +3,9 @@
 It is a mixin, because a `TrainerCallback` sees no tensors and cannot add keys to the logs.
 """
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,10 +35,18 @@ else:
     _Trainer = object
 
 _STATE_KEY = "rlmetrics"
+_ARGUMENTS_BEFORE_ENTROPY = 5  # of `_get_per_token_logps_and_entropies`
 # TRL gathers inside its generation hook, so every rank's generation time is the slowest one's.
 _BLIND_KEYS = {"generation_time_imbalance": None, "slowest_generation_rank": None}
 # Tool masks are counted before TRL pads, sorts and trims its batches, so they tell nothing of that.
 _BLIND_KEYS["padding_fraction"] = None
+
+
+class _Scores(NamedTuple):
+    """What one of TRL's forward passes gave."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
 
 
 class RLMetricsMixin(_Trainer):  # type: ignore[misc]
@@ -67,7 +76,7 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         self._rl_rollouts = 0
         self._rl_evaluating = False
         self._rl_unscored_batches = 0
-        self._rl_loss_logprobs: list[Tensor] | None = None
+        self._rl_scores: list[_Scores] | None = None
         super().__init__(*args, **kwargs)
         check_attributes(self)
         self._rl_run.join(ranks=self.accelerator.num_processes)
@@ -97,13 +106,10 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         if not self._rl_is_training or not self._rl_unscored_batches:
             return super().compute_loss(model, inputs, *args, **kwargs)
         self._rl_unscored_batches -= 1
-        logprobs = self._rl_loss_logprobs = []
-        try:
+        with self._rl_keeping_scores() as scores:
             loss = super().compute_loss(model, inputs, *args, **kwargs)
-        finally:
-            self._rl_loss_logprobs = None
-        if logprobs:
-            self._rl_compare(logprobs[0], inputs, by)
+        if scores:
+            self._rl_compare(scores[0], inputs, by)
         return loss
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
@@ -127,14 +133,15 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
             # Reward functions and environments get every column, and might act on these.
             inputs = [{k: v for k, v in row.items() if k not in spared} for row in inputs]
         # Without its inner phases, generation and reward, this hook is mostly scoring.
-        with self._rl_run.phase("logprobs"):
+        with self._rl_run.phase("logprobs"), self._rl_keeping_scores() as scores:
             batch = super()._generate_and_score_completions(inputs, *args, **kwargs)
         if self._rl_is_training and batch.get("sampling_per_token_logps") is not None:
             device = batch["completion_mask"].device
-            if batch.get("old_per_token_logps") is not None:
+            if (old := batch.get("old_per_token_logps")) is not None:
                 with self._rl_run.harmless("comparing the log-probs"):
-                    by = self._rl_columns.labels(device)
-                    self._rl_compare(batch["old_per_token_logps"], batch, by)
+                    # The reference model is scored too, and a subclass may replace the tensor.
+                    own = next((s for s in scores if s.logprobs is old), _Scores(old, None))
+                    self._rl_compare(own, batch, self._rl_columns.labels(device))
             else:
                 # TRL skips scoring when no update comes between generation and loss. The loss's
                 # own log-probs then serve, on its first pass over the rollout.
@@ -162,10 +169,23 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         return per_function
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
+        if self._rl_scores is not None and len(args) <= _ARGUMENTS_BEFORE_ENTROPY:
+            # Only the policy's head is sure to compute the entropy, which it does in every pass.
+            model = args[0] if args else kwargs.get("model")
+            if model is self.model and not self._rl_scores:
+                kwargs.setdefault("compute_entropy", True)
         scored = super()._get_per_token_logps_and_entropies(*args, **kwargs)
-        if self._rl_loss_logprobs is not None:
-            self._rl_loss_logprobs.append(scored[0].detach())
+        if self._rl_scores is not None:
+            self._rl_scores.append(_Scores(*scored[:2]))
         return scored
+
+    @contextlib.contextmanager
+    def _rl_keeping_scores(self) -> Iterator[list[_Scores]]:
+        self._rl_scores = []
+        try:
+            yield self._rl_scores
+        finally:
+            self._rl_scores = None
 
     @property
     def _rl_is_training(self) -> bool:
@@ -207,17 +227,22 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         self.rl_tracker.record_rewards(rewards, parts=parts, **arguments)
 
     def _rl_compare(
-        self, trainer_logprobs: Tensor, batch: Mapping[str, Tensor], by: Mapping[str, Labels]
+        self, scores: _Scores, batch: Mapping[str, Tensor], by: Mapping[str, Labels]
     ) -> None:
         with self._rl_run.harmless("comparing the log-probs"):
             mask = batch["completion_mask"]
             mask = mask * batch["tool_mask"] if "tool_mask" in batch else mask
+            # With a sampling mask, the log-probs are over the tokens that the sampler's filters
+            # left, but the entropy is still over the whole vocabulary.
+            entropy = scores.entropy if batch.get("sampling_mask") is None else None
             self.rl_tracker.record_logprobs(
-                trainer_logprobs,
+                scores.logprobs.detach(),
                 batch["sampling_per_token_logps"],
                 mask,
                 prompt_mask=batch["prompt_mask"],
                 generation_mask=mask,  # TRL's loss mask has holes only where a tool wrote
+                token_ids=batch["completion_ids"],
+                trainer_entropy=None if entropy is None else entropy.detach(),
                 by=by,
             )
 

@@ -54,7 +54,7 @@ class GRPO(L.LightningModule):
         advantages = group_advantages(rewards, GROUP_SIZE)
 
         # With one update per rollout, the loss's log-probs are from before the update.
-        logprobs = self.score(prompts, generations)
+        logprobs, entropy = self.score(prompts, generations)
         tracker.record_policy(advantages=advantages, mask=mask)
         return {
             "loss": clipped_loss(logprobs, logprobs.detach(), advantages, mask),
@@ -64,6 +64,8 @@ class GRPO(L.LightningModule):
             "trainer_logprobs": logprobs,
             "sampler_logprobs": sampler_logprobs,
             "rewards": rewards,
+            "token_ids": generations,
+            "trainer_entropy": entropy,
         }
 
     def encode(self, questions: list[str]) -> Any:
@@ -91,7 +93,8 @@ class GRPO(L.LightningModule):
         generations = output.sequences[:, prompts["input_ids"].shape[1] :]
         return generations, token_logprobs(torch.stack(output.scores, dim=1), generations)
 
-    def score(self, prompts: Any, generations: Tensor) -> Tensor:
+    def score(self, prompts: Any, generations: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-prob of each generated token, and the entropy there."""
         ids = torch.cat([prompts["input_ids"], generations], dim=1)
         attention = torch.cat([prompts["attention_mask"], torch.ones_like(generations)], dim=1)
         if self.fault == "padding":
@@ -106,7 +109,9 @@ class GRPO(L.LightningModule):
             use_cache=False,
         ).logits
         logprobs = token_logprobs(logits[:, :-1], ids[:, -length:])
-        return logprobs[:, :-1] if self.fault == "shift" else logprobs[:, 1:]
+        entropy = torch.special.entr(logits[:, :-1].detach().float().softmax(-1)).sum(-1)
+        kept = slice(None, -1) if self.fault == "shift" else slice(1, None)
+        return logprobs[:, kept], entropy[:, kept]
 
 
 def token_logprobs(logits: Tensor, tokens: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class GRPO(L.LightningModule):
             rewards = reward(rollout)
             advantages = group_advantages(rewards, GROUP_SIZE)
         with tracker.phase("logprobs"), torch.no_grad():
-            old_logprobs, _ = score(self.policy, rollout)
+            old_logprobs, old_entropy = score(self.policy, rollout)
 
         for _ in range(UPDATES_PER_ROLLOUT):
             with tracker.phase("training"):
@@ -74,6 +74,9 @@ class GRPO(L.LightningModule):
             "trainer_logprobs": old_logprobs,
             "sampler_logprobs": rollout.sampler_logprobs,
             "rewards": rewards,
+            # These two are optional, and let the diagnosis tell more causes apart.
+            "token_ids": rollout.generations,
+            "trainer_entropy": old_entropy,
         }
 
 

@@ -205,6 +205,8 @@ def learn(
                 rollout.sampler_logprobs,
                 mask,
                 prompt_mask=rollout.prompt_mask,
+                token_ids=rollout.generations,
+                trainer_entropy=entropy,
                 policy_lag=[version - source.version for source in sources],
                 by={"worker": [source.worker for source in sources]},
             )

@@ -42,14 +42,19 @@ def train(steps: int, device: torch.device, rank: int) -> list[dict[str, int | f
             rewards = reward(rollout)
             advantages = group_advantages(rewards, GROUP_SIZE)
         with tracker.phase("logprobs"), torch.no_grad():
-            old_logprobs, _ = score(policy, rollout)
+            old_logprobs, old_entropy = score(policy, rollout)
 
         mask = rollout.generation_mask
         tracker.record_tokens(
             prompt_mask=rollout.prompt_mask, generation_mask=mask, truncated=rollout.truncated
         )
         tracker.record_logprobs(
-            old_logprobs, rollout.sampler_logprobs, mask, prompt_mask=rollout.prompt_mask
+            old_logprobs,
+            rollout.sampler_logprobs,
+            mask,
+            prompt_mask=rollout.prompt_mask,
+            token_ids=rollout.generations,
+            trainer_entropy=old_entropy,
         )
         tracker.record_rewards(rewards, group_size=GROUP_SIZE)
 

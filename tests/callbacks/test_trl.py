@@ -1,6 +1,8 @@
 """The mixin on TRL's real GRPOTrainer, with a tiny model."""
 
 import os
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from tests.support.tiny_model import save_tiny_model
 
 trl = pytest.importorskip("trl")
 from datasets import Dataset  # noqa: E402
+from transformers import AutoModelForCausalLM  # noqa: E402
 
 from rlmetrics.callbacks.trl import RLMetricsMixin  # noqa: E402
 
@@ -135,6 +138,56 @@ def test_tool_masks_and_sampler_logprobs(model, config):
         assert row[OURS + "num_env_tokens"] == sum(mask.count(0) for _, mask in samples)
         assert row[OURS + "compared_tokens"] == sum(sum(m) for ids, m in samples if ids[-1] <= 1)
         assert row.get(OURS + "gen_kl_error", 0) < 1e-9
+
+
+def compared_by(trainer, monkeypatch):
+    """The arguments of the one `record_logprobs` call in a run of one rollout."""
+    spy = mock.Mock(wraps=trainer.rl_tracker.record_logprobs)
+    monkeypatch.setattr(trainer.rl_tracker, "record_logprobs", spy)
+    trainer.train()
+    spy.assert_called_once()
+    return spy.call_args.kwargs
+
+
+BOTH_SCORINGS = pytest.mark.parametrize(
+    "passes", [1, 2], ids=["scored by the loss", "scored by TRL"]
+)
+
+
+@BOTH_SCORINGS
+def test_ids_and_entropy_are_of_the_compared_distribution(model, monkeypatch, passes):
+    config = {"max_steps": passes, "num_iterations": passes, "temperature": 0.7, "beta": 0.1}
+    trainer = make(model, rollout=engine(0.7), **config)
+    before = AutoModelForCausalLM.from_pretrained(model)
+    torch.nn.init.zeros_(trainer.ref_model.lm_head.weight)  # so that its entropy differs
+    given = compared_by(trainer, monkeypatch)
+
+    (rollout,) = trainer.rollouts
+    prompt = rollout["prompt_ids"][0]  # the batch is one group
+    written = {tuple(ids + [-1] * (12 - len(ids))) for ids in rollout["completion_ids"]}
+    for ids, entropy, mask in zip(
+        given["token_ids"], given["trainer_entropy"], given["generation_mask"].bool(), strict=True
+    ):
+        assert any(torch.equal(torch.tensor(row)[: len(ids)][mask], ids[mask]) for row in written)
+        logits = before(torch.tensor([prompt + ids.tolist()])).logits[0, len(prompt) - 1 : -1]
+        expected = torch.distributions.Categorical(logits=logits / 0.7).entropy()
+        torch.testing.assert_close(entropy[mask], expected[mask], atol=1e-4, rtol=0)
+
+
+@BOTH_SCORINGS
+def test_no_entropy_goes_with_logprobs_over_a_sampling_mask(model, monkeypatch, passes):
+    class Filtered(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            return batch | {"sampling_mask": batch["completion_ids"][..., None]}
+
+    class Ours(RLMetricsMixin, Filtered):
+        pass
+
+    trainer = make(model, rollout=engine(), kind=Ours, max_steps=passes, num_iterations=passes)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the made-up mask is a mismatch
+        assert compared_by(trainer, monkeypatch)["trainer_entropy"] is None
 
 
 def _two_processes(rank, size, model):

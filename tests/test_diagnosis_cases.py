@@ -290,3 +290,27 @@ def test_drift_is_named_with_its_start_and_a_resume_starts_no_alarm():
     assert {finding.cause for finding in causes(resumed, [0.5] * 10)} == {"stale"}
     plateau = causes(RLTracker(), [0.05] * 10 + [0.5] * 10)
     assert "drift" not in {finding.cause for finding in plateau}
+
+
+@pytest.mark.parametrize("spoil", [torch.neg, torch.zeros_like])
+def test_an_impossible_entropy_is_not_taken_for_health(spoil):
+    batch = simulated(draw=lambda logits: logits / 0.7)
+    found = diagnose(**batch | {"trainer_entropy": spoil(batch["trainer_entropy"])})
+    assert (found.cause, found.severity) == ("unknown", "warning")
+    assert "Check its sign" in found.message
+
+
+def test_copies_of_a_few_tokens_stay_thin_evidence():
+    one = simulated(1, 32, sampler=disturbed(slice(None)))
+    found = diagnose(**{name: value.repeat(8, 1) for name, value in one.items()})
+    assert found.evidence["gen_kl_error"] > 0.02
+    assert found.severity == "warning"
+
+
+def test_a_temperature_pooled_over_two_workers_is_not_given_to_one():
+    temperatures = torch.tensor([0.5, 0.8, 1, 1]).repeat_interleave(16)[:, None, None]
+    batch = simulated(64, sampler=lambda logits: logits / temperatures)
+    found = found_in(batch, by={"worker": [f"w{row // 16}" for row in range(64)]})
+    assert {"worker": "w0"} in [finding.where for finding in found.values()]
+    if found["temperature"].where:
+        assert found["temperature"].estimate["temperature"] == pytest.approx(0.5, rel=0.1)

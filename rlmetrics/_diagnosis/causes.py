@@ -15,6 +15,7 @@ class Seen:
         explains: About what share of the gap it accounts for, to order findings of one severity.
         advice: Replaces the cause's usual advice.
         is_partial: It holds in some of the tokens only.
+        samples_share: If that part is a set of samples, their share of the summed `1 - p`.
     """
 
     cause: Cause
@@ -25,6 +26,7 @@ class Seen:
     explains: float = 1.0
     advice: str | None = None
     is_partial: bool = False
+    samples_share: float = 0.0
 
 
 class Remedy(NamedTuple):
@@ -37,7 +39,7 @@ CAUSES: dict[Cause, Remedy] = {
     "exact": Remedy("ok", ""),
     "noise": Remedy(
         "ok",
-        "One step cannot tell these apart: coarse quantisation, dropout, old weights everywhere, a "
+        "The gaps cannot tell these apart: coarse quantisation, dropout, old weights everywhere, a "
         "stale prefix cache, a BOS or chat template that differs, a wrong RoPE base. Send the "
         "trainer's own token ids to a freshly started engine at full precision, and then put your "
         "settings back one by one.",
@@ -61,8 +63,8 @@ CAUSES: dict[Cause, Remedy] = {
     ),
     "hidden_sampling": Remedy(
         "error",
-        "The engine returns log-probs from before its temperature and filters, as vLLM, llama.cpp "
-        "and CTranslate2 do by default, and SGLang does for filters. "
+        "Check whether the engine returns log-probs from before its temperature and filters, as "
+        "vLLM, llama.cpp and CTranslate2 do by default, and SGLang does for filters. "
         "Sample with `temperature=1`, `top_p=1`, `top_k=0` and "
         f"`min_p=0`, or apply the same in the trainer and use {_PROCESSED}. Also check that "
         "`trainer_entropy` is of the distribution that gave the trainer's log-probs.",
@@ -110,7 +112,8 @@ CAUSES: dict[Cause, Remedy] = {
     "some_samples": Remedy(
         "error",
         "Look for a worker on old weights or other settings, and for entries missing from a reply: "
-        "llama-server gives none for a token that ends inside a UTF-8 character.",
+        "llama-server gives none for a token that ends inside a UTF-8 character. Also check that "
+        "`mask` leaves out the padding.",
     ),
     "outliers": Remedy(
         "warning",

@@ -42,8 +42,12 @@ def diagnose_evidence(
     keys = evidence.keys
     count, invalid = keys["compared_tokens"], keys["invalid_logprob_tokens"]
     numbers: dict[str, float] = {"compared_tokens": int(count), "invalid_logprob_tokens": invalid}
-    left_out = f" {invalid:,} invalid tokens were left out." if invalid else ""
-    seen = _observe(evidence, remembered) if count else []
+    left_out = f" Invalid tokens left out: {invalid:,}." if invalid else ""
+    tokens = Tokens.of(read_sampled(evidence.totals["token_sample"]))
+    has_bad_entropy = tokens.has_impossible_entropy
+    if has_bad_entropy:
+        tokens = tokens.without_entropy()
+    seen = _observe(evidence, tokens, remembered) if count else []
     if count:
         numbers["gen_kl_error"] = keys["gen_kl_error"]
 
@@ -59,18 +63,39 @@ def diagnose_evidence(
         message = "No valid tokens were compared. Check the mask, and that both are log-probs."
         return _diagnosis([Finding("unknown", "warning", message + left_out)], numbers, ())
 
-    ranked = [(_severity(each, evidence, kl_bands), each) for each in seen]
+    # A run must not be stopped for a handful of tokens, for copies of them, or for one.
+    is_thin = min(count, int(tokens.is_distinct.sum()) or count) < ENOUGH_TOKENS
+    is_thin = is_thin or _rests_on_one_token(evidence)
+    ranked = [(_severity(each, keys["gen_kl_error"], kl_bands, is_thin), each) for each in seen]
     ranked.sort(key=lambda pair: (-pair[0], -pair[1].explains))
     findings = []
     for severity, each in ranked:
-        message = f"{each.text} KL {keys['gen_kl_error']:.2g} over {count:,} tokens.{left_out}"
+        message = f"{each.text} KL {keys['gen_kl_error']:.2g} over {_tokens(count)}.{left_out}"
         if severity or each.cause == "unknown":
             message += f" {each.advice or CAUSES[each.cause].advice}"
         findings.append(
             Finding(each.cause, SEVERITIES[severity], message, each.where, each.estimate)
         )
         numbers = {**each.evidence, **numbers}
+    if has_bad_entropy:
+        findings = _with_bad_entropy(findings)
     return _diagnosis(findings, numbers, evidence.worst)
+
+
+def _tokens(count: float) -> str:
+    return "1 token" if count == 1 else f"{count:,} tokens"
+
+
+def _with_bad_entropy(findings: list[Finding]) -> list[Finding]:
+    """Without this, a forgotten minus would let hidden sampling pass as `ok`."""
+    first, *others = findings
+    note = (
+        "`trainer_entropy` is negative, or too low for the trainer's log-probs, so hidden sampling "
+        "was not checked. Check its sign, and that it is of the same positions."
+    )
+    if first.severity == "ok":
+        return [Finding("unknown", "warning", f"{note} {first.message}")]
+    return [replace(first, message=f"{first.message} {note}"), *others]
 
 
 def _diagnosis(
@@ -80,9 +105,8 @@ def _diagnosis(
     return Diagnosis(first.cause, first.severity, numbers, first.message, tuple(findings), worst)
 
 
-def _observe(evidence: Evidence, remembered: Seen | None) -> list[Seen]:
+def _observe(evidence: Evidence, tokens: Tokens, remembered: Seen | None) -> list[Seen]:
     totals, keys, slices, _ = evidence
-    tokens = Tokens.of(read_sampled(totals["token_sample"]))
     stored = totals[first_release.PART]
     gaps = tokens.gaps if stored is None else Gaps.from_table(stored["gap_table"])
     # Two float32 implementations differ by about 1e-5, and float16 by a hundred times that.
@@ -120,6 +144,8 @@ def _placed(faults: list[Seen], in_slice: Seen) -> list[Seen]:
     first, *others = faults
     if first.cause == "padding":  # the few unpadded rows may all lie in other slices
         return [in_slice, *others]
+    if first.samples_share > 1.5 * in_slice.samples_share:  # it holds beyond the slice
+        return [in_slice, *(each for each in faults if each.cause != "some_samples")]
     text = f"{first.text} {in_slice.text}"
     return [replace(first, text=text, where=first.where | in_slice.where), *others]
 
@@ -168,16 +194,14 @@ def _hints(keys: Numbers, tokens: Tokens) -> str:
     return f" Pass {'; '.join(hints)}." if hints else ""
 
 
-def _severity(seen: Seen, evidence: Evidence, kl_bands: Sequence[float]) -> int:
+def _severity(seen: Seen, kl: float, kl_bands: Sequence[float], is_thin: bool) -> int:
     """Return an index of `SEVERITIES`."""
-    kl, least = evidence.keys["gen_kl_error"], SEVERITIES.index(CAUSES[seen.cause].least_severity)
+    least = SEVERITIES.index(CAUSES[seen.cause].least_severity)
     if least == 2 or seen.cause == "exact":
         return least
     graded = sum(kl > band for band in kl_bands)
     if seen.cause == "outliers":
         graded = 2 * (kl > _ROUTINE_OUTLIER_KL)
-    # A run must not be stopped for a handful of tokens, or for one.
-    is_thin = evidence.keys["compared_tokens"] < ENOUGH_TOKENS or _rests_on_one_token(evidence)
     return max(int(is_fault(seen.cause)), min(graded, 1) if is_thin else graded)
 
 

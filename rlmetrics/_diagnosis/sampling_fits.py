@@ -203,7 +203,9 @@ def _hidden(tokens: Tokens, *, beside_temperature: bool) -> Seen | None:
         "hidden_sampling",
         f"The tokens are {'likelier' if too_likely else 'rarer'} than draws from the reported "
         f"distribution would be, by {abs(shift) * entropy / len(some):.2g} nats each, so they are "
-        "off-policy whatever the KL says.",
+        "off-policy whatever the KL says."
+        + " Beside a temperature, a reported top-k or top-p looks the same."
+        * beside_temperature,
         {"excess_logprob_sigmas": sigmas},
         explains=0.0,
     )

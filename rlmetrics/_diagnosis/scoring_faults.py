@@ -66,9 +66,10 @@ def outliers(totals: Totals, keys: Numbers, gaps: Gaps) -> Seen | None:
     is_weak = far == 1 and share < 0.9 and keys["logprob_abs_diff_max"] < 3
     if share < 0.5 or is_weak:
         return None
+    verb = "carries" if far == 1 else "carry"
     return Seen(
         "outliers",
-        f"{far:,.0f} of the tokens carry {share:.0%} of the divergence.",
+        f"{far:,.0f} of the tokens {verb} {share:.0%} of the divergence.",
         {"outlier_tokens": far, "outlier_share_of_js": share, "relative_gap_bulk": bulk},
         explains=share / 2,
     )

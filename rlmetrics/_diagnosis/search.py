@@ -62,9 +62,14 @@ def _on_each_side(tokens: Tokens, split: Split, everywhere: list[Seen]) -> list[
     # Attended padding or neighbours change the context, which can look like any of those.
     if not own or (split.seen.cause in ("padding", "packing") and own[0].cause != "shifted"):
         return [split.seen, *(replace(seen, explains=seen.explains / 2) for seen in in_better)]
-    place = f"{split.seen.text} There: "
     placed = [
-        replace(seen, text=place + seen.text, where=split.seen.where, is_partial=True)
+        replace(
+            seen,
+            text=f"{split.seen.text} There, {seen.text[0].lower()}{seen.text[1:]}",
+            where=split.seen.where,
+            is_partial=True,
+            samples_share=split.seen.samples_share,
+        )
         for seen in own
     ]
     return [*placed, *(replace(seen, explains=seen.explains / 2) for seen in in_better)]

@@ -100,7 +100,9 @@ def worst_slice(
                 f"The samples of {axis} {worst!r} disagree {_times(ratio)} as much as is typical."
             )
             evidence = {"relative_gap_in_slice": gaps[worst], "relative_gap_typical": gaps[typical]}
-            best, best_ratio = Seen("some_samples", text, evidence, where={axis: worst}), ratio
+            share = sums[worst].doubt / sum(each.doubt for each in sums.values())
+            best = Seen("some_samples", text, evidence, where={axis: worst}, samples_share=share)
+            best_ratio = ratio
     return best
 
 
@@ -151,7 +153,8 @@ def _judged(
     within = worse.var() * len(worse) + better.var() * len(better)
     score = len(sizes) / 2 * math.log(sizes.var() * len(sizes) / max(within, 1e-9) + 1e-9) - cost
     least_ratio = _LEAST_RATIO if cause == "some_samples" else _LEAST_NAMED_RATIO
-    least_ratio = _LEAST_FICKLE_RATIO if tokens.is_fickle else least_ratio
+    if tokens.is_fickle or (cause == "some_samples" and tokens.has_short_samples):
+        least_ratio = _LEAST_FICKLE_RATIO
     if ratio < least_ratio or gap < _LEAST_GAP or score < _LEAST_SCORE:
         return None
     text = _TEXTS[cause].format(_times(ratio), place=place, share=is_worse.mean())
@@ -159,7 +162,9 @@ def _judged(
     if place is not None:
         where = {"turn" if cause == "later_turns" else "position": place}
     evidence = {"relative_gap_worse": gap, "relative_gap_others": (gap + _FLOOR) / ratio - _FLOOR}
-    return Split(Seen(cause, text, evidence, where=where, is_partial=True), is_worse, ratio, score)
+    share = tokens.doubt[is_worse].sum() / tokens.doubt.sum() if cause == "some_samples" else 0
+    seen = Seen(cause, text, evidence, where=where, is_partial=True, samples_share=share)
+    return Split(seen, is_worse, ratio, score)
 
 
 def _times(ratio: float) -> str:

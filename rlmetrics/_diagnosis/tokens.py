@@ -65,10 +65,27 @@ class Tokens:
         return bool((self.facts.lag > 0).any())
 
     @cached_property
-    def is_fickle(self) -> bool:
-        """Short samples hinge on a decision or two, which an update moves very unevenly."""
+    def has_short_samples(self) -> bool:
+        """They hinge on a decision or two, which an update or a rounding moves very unevenly."""
         some = self.informative
-        return self.is_lagged and len(some) < _SHORT_SAMPLE * len(np.unique(some.facts.sample))
+        return len(some) < _SHORT_SAMPLE * len(np.unique(some.facts.sample))
+
+    @property
+    def is_fickle(self) -> bool:
+        return self.is_lagged and self.has_short_samples
+
+    @cached_property
+    def has_impossible_entropy(self) -> bool:
+        """A distribution that gives a token `p` has at least the entropy of a coin biased so."""
+        p = np.exp(self.trainer)
+        is_open = (p > 0.05) & (p < 0.95) & np.isfinite(self.facts.entropy)
+        p, entropy = p[is_open], self.facts.entropy[is_open]
+        is_too_low = entropy < (-p * np.log(p) - (1 - p) * np.log1p(-p)) / 4
+        return bool(is_too_low.sum() >= 8 and is_too_low.mean() > 0.75)
+
+    def without_entropy(self) -> "Tokens":
+        facts = self.facts._replace(entropy=np.full(len(self), np.nan))
+        return Tokens(facts, self.is_distinct, self.is_repeat)
 
     @cached_property
     def gaps(self) -> Gaps:

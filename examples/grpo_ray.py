@@ -233,6 +233,7 @@ def train(pool: WorkerPool, steps: int) -> list[dict[str, int | float]]:
     optimizer = torch.optim.Adam(policy.parameters(), lr=1e-3)
     tracker = pool.tracker
     rows = []
+    alarms: set[str] = set()
 
     pool.start(sampler_weights(policy))
     tracker.start()
@@ -248,6 +249,12 @@ def train(pool: WorkerPool, steps: int) -> list[dict[str, int | float]]:
 
         logs = tracker.step()
         rows.append({"step": step, **logs})
+        found = tracker.diagnose()
+        alarm = f"{found.cause} {found.findings[0].where}"
+        # The lag is by design, so `stale` is no news.
+        if found.severity != "ok" and found.cause != "stale" and alarm not in alarms:
+            alarms.add(alarm)
+            print(f"step {step:3}  {found}", flush=True)
         if step % 20 == 0 or step == steps - 1:
             reward, lag = logs["train/reward"], logs["train/policy_lag_mean"]
             print(f"step {step:3}  reward {reward:.2f}  lag {lag:.1f}", flush=True)

@@ -10,6 +10,7 @@ import ray
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray on loopback
+    "RAY_worker_niceness": "0",  # by default, actors starve on a machine that is busy
 }
 
 

@@ -145,11 +145,13 @@ def test_the_log_describes_the_asynchronous_system(example, healthy):
     assert max(kls) < 2 * min(kls)
 
 
-def test_a_stuck_worker_shows_in_its_kl_but_not_in_its_lag(example, tmp_path, capsys):
+def test_a_stuck_worker_is_named_although_its_lag_looks_healthy(example, tmp_path, capsys):
     rows = run_main(example, tmp_path, "--steps", "50", "--fault", "stuck-worker")[-15:]
     assert typical_kl("w1", rows) > 4 * typical_kl("w0", rows)
     assert mean("by_worker/w1/policy_lag_mean", rows) <= example.MAX_LAG  # in truth, over 30
-    assert "rlmetrics: 50 steps" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "rlmetrics: 50 steps" in output
+    assert "The samples of worker 'w1' disagree" in output
 
 
 def test_a_dead_or_silent_worker_costs_only_what_it_had_not_handed_over(example, tmp_path, capsys):

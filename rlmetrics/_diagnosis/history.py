@@ -21,7 +21,7 @@ _LEAST_DOUBT = 12.0  # the summed `1 - p` below which a step says too little
 
 
 class _Step(NamedTuple):
-    index: int
+    number: int
     lag: float
     gap: float
 
@@ -64,10 +64,10 @@ class _Drift:
         first, baseline = self._alarm
         return Seen(
             "drift",
-            f"Since step {first.index}, the gap has climbed to {step.gap / baseline:.0f} times its "
-            "earlier size at the same lag.",
+            f"Since step {first.number}, the gap has climbed to {step.gap / baseline:.0f} times "
+            "its earlier size at the same lag.",
             {"relative_gap": step.gap - _FLOOR, "relative_gap_before": baseline - _FLOOR},
-            where={"since_step": first.index},
+            where={"since_step": first.number},
         )
 
     def _find(self, steps: list[_Step]) -> tuple[_Step, float] | None:

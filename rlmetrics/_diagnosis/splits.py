@@ -123,10 +123,10 @@ def _candidates(tokens: Tokens, sizes: Array) -> Iterator[tuple[Cause, int | Non
     counts = np.bincount(index[chosen], minlength=len(samples))
     # A few average tokens join each sample, or one with a single token would be an extreme.
     means = (np.bincount(index[chosen], sizes, len(samples)) + 2 * np.median(sizes)) / (counts + 2)
-    if (cut := _best_cut(means[index[chosen]], sizes)) is not None:
-        worse, known = int((means[counts > 0] >= cut).sum()), int((counts > 0).sum())
+    if (least := _best_cut(means[index[chosen]], sizes)) is not None:
+        worse, known = int((means[counts > 0] >= least).sum()), int((counts > 0).sum())
         cost = math.lgamma(known + 2) - math.lgamma(worse + 1) - math.lgamma(known - worse + 1)
-        yield "some_samples", None, (means >= cut)[index], cost
+        yield "some_samples", None, (means >= least)[index], cost
 
 
 def _best_cut(order: Array, sizes: Array) -> float | None:

@@ -48,7 +48,8 @@ class Tokens:
     @cached_property
     def doubt(self) -> Array:
         """One minus the lower of the two probabilities."""
-        return -np.expm1(np.minimum(self.trainer, self.sampler))
+        doubt: Array = -np.expm1(np.minimum(self.trainer, self.sampler))
+        return doubt
 
     @cached_property
     def informative(self) -> "Tokens":

@@ -177,7 +177,7 @@ class Lowest(Field):
         merged[:, : len(firsts)] = entries[:, firsts]
         return merged.reshape(rows.shape[1:])
 
-    merge_peers = merge  # type: ignore[assignment]
+    merge_peers = merge
 
 
 def keep_lowest(entries: Tensor, k: int) -> Tensor:

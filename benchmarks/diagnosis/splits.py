@@ -45,7 +45,6 @@ SPLITS = {
             Round(_SMALL, LLAMA, "F16"),
             Round(_SMALL, CT2, "int8", faulty=2),
             Round(_SMALL, LLAMA, "Q4_K_M"),
-            Round(_SMALL, CT2, "float32", plain=2, faulty=2),
         ),
         settings={
             CT2: (
@@ -96,13 +95,13 @@ SPLITS = {
             "A review of a film about a robot who wants to become a gardener:",
         ),
         rounds=(
-            Round(_GPT2, LLAMA, "Q8_0", plain=2),
+            Round(_DISTIL, LLAMA, "Q8_0", plain=2),
             Round(_PYTHIA, CT2, "float32", plain=2, faulty=2),
-            Round(_DISTIL, LLAMA, "F16", plain=2),
-            Round(_DISTIL, CT2, "int8", faulty=2),
+            Round(_GPT2, LLAMA, "F16"),
             Round(_DISTIL, LLAMA, "Q4_0"),
+            Round(_GPT2, CT2, "int8_weights", faulty=2),
+            Round(_DISTIL, CT2, "int8", faulty=2),
             Round(_LARGER, CT2, "int8_weights", faulty=1),
-            Round(_GPT2, CT2, "int8_weights", plain=2, faulty=3, group_size=4, length=48),
         ),
         settings={
             CT2: (

@@ -64,7 +64,6 @@ def profile(device: str) -> None:
         "record_rewards": lambda: tracker.record_rewards(given["rewards"], group_size=4),
         "record_gradients": lambda: tracker.record_gradients(module),
         "step": tracker.step,
-        "diagnose": tracker.diagnose,
     }
     for name, median in zip(parts, medians(*parts.values(), rounds=300), strict=True):
         show(f"of which `{name}`", f"{median * 1e3:.2f} ms, {operator_calls(parts[name])} calls")

@@ -117,7 +117,7 @@ def _candidates(tokens: Tokens, sizes: Array) -> Iterator[tuple[Cause, int | Non
         yield "later_turns", turn, facts.turn >= turn, 0
     if cut := _best_cut(facts.position[chosen], sizes):
         # Turns begin at about the same position, and are the likelier cause of the two.
-        cost = math.log(1 + facts.position.max()) + 0.1 * len(sizes) * facts.turn.any()
+        cost = math.log(1 + facts.position.max()) + 0.1 * len(sizes) * bool(facts.turn.any())
         yield "position", int(cut), facts.position >= cut, cost
     samples, index = np.unique(facts.sample, return_inverse=True)
     counts = np.bincount(index[chosen], minlength=len(samples))

@@ -64,7 +64,7 @@ class Envelope:
 
     def _with_room(self, needed: int) -> int:
         """A quarter more, so that data whose size wavers does not outgrow it again."""
-        return max(self._first_size, (needed * 5 // 4 + 1023) // 1072 * 1024)
+        return max(self._first_size, (needed * 5 // 4 + 1023) // 1024 * 1024)
 
     def _gather_once(self, message: bytes, group: Any) -> npt.NDArray[np.uint8]:
         room = self.size - _SIZE_BYTES

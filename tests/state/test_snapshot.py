@@ -105,3 +105,10 @@ def _gather_sizes(rank, size):
 
 def test_the_envelope_grows_at_the_cost_of_one_collective_and_shrinks_for_free():
     assert on_ranks(2, _gather_sizes) == [([1, 1, 2, 1, 1, 1], {1}, FIRST_ENVELOPE)] * 2
+
+
+@pytest.mark.parametrize("needed", [80_000, 102_400, 1_000_003])
+def test_an_envelope_grows_to_the_next_kibibyte_a_quarter_above_the_need(needed):
+    size = Envelope()._with_room(needed)
+    assert size % 1024 == 0
+    assert 0 <= size - needed * 5 // 4 < 1024

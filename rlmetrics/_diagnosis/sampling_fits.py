@@ -234,15 +234,14 @@ def _log_odds(logprobs: Array) -> Array:
 
 def _robust_least_squares(design: Array, target: Array) -> tuple[Array, Array, Array]:
     """Refit without what lies far off. Return the slopes, their errors, and what stayed."""
-    kept = abs(target - np.median(target)) <= 12 * np.quantile(
-        abs(target - np.median(target)), 0.75
-    )
+    distances = abs(target - np.median(target))
+    kept = distances <= 12 * np.quantile(distances, 0.75)
     for _ in range(3):
-        rows, wanted = design[kept], target[kept]
+        fitted, rows = kept, design[kept]
         inverse = np.linalg.pinv(rows.T @ rows, hermitian=True)
-        slopes = inverse @ (rows.T @ wanted)
+        slopes = inverse @ (rows.T @ target[fitted])
         misses = abs(target - design @ slopes)
-        # The errors allow for noise whose size differs from token to token.
-        influence = rows @ inverse * misses[kept, None]
         kept = misses <= 6 * np.quantile(misses, 0.75)
+    # The errors allow for noise whose size differs from token to token.
+    influence = rows @ inverse * misses[fitted, None]
     return slopes, np.sqrt((influence * influence).sum(0)) + 1e-12, kept

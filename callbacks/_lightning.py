@@ -32,9 +32,9 @@ class RLMetricsCallback(_Callback):
 
     It reads the dict that `training_step` returns: `prompt_mask` or `prompt_lengths`,
     `generation_mask` or `generation_lengths`, `env_mask` or `env_lengths`, `truncated`,
-    `trainer_logprobs`, `sampler_logprobs`, `loss_mask`, `policy_lag`, `rewards`, `reward_parts`,
-    `passed`, `group_ids`, `sample_mask` and `cu_seqlens`. For phases and anything else, use
-    `get_tracker`.
+    `trainer_logprobs`, `sampler_logprobs`, `loss_mask`, `policy_lag`, `token_ids`,
+    `trainer_entropy`, `sample_ids`, `rewards`, `reward_parts`, `passed`, `group_ids`,
+    `sample_mask` and `cu_seqlens`. For phases and anything else, use `get_tracker`.
 
     The settings from `prefix` on are `RLTracker`'s.
 

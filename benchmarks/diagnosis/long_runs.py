@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.diagnosis.confusion import NOT_FAULTS
 from benchmarks.diagnosis.demo_loop import STUCK_WORKER, Fault, Settings, train
 from rlmetrics import RLTracker
-
-NOT_FAULTS = ("exact", "noise", "stale", "unknown")
 
 
 class Run(NamedTuple):
@@ -105,7 +104,7 @@ def replay(steps: Iterable[dict[str, Any]]) -> list[list[Any]]:
 
 
 def faults(findings: list[Any]) -> set[str]:
-    return {finding.cause for finding in findings} - set(NOT_FAULTS)
+    return {finding.cause for finding in findings} - NOT_FAULTS
 
 
 def names_rightly(finding: Any, fault: Fault) -> bool:

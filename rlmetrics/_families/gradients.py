@@ -11,13 +11,9 @@ from torch import Tensor, nn
 from rlmetrics import _checks
 from rlmetrics._devices import common_device, move
 from rlmetrics._families.base import Family, main_layout
-from rlmetrics._families.values import (
-    Values,
-)
+from rlmetrics._families.values import Values
 from rlmetrics._inputs.gradients import local_gradients
-from rlmetrics._kernels.tensors import (
-    working_dtype,
-)
+from rlmetrics._kernels.tensors import working_dtype
 from rlmetrics._state.fields import Updates
 from rlmetrics._state.layout import Layout, Totals
 from rlmetrics._state.measurement import Measurement

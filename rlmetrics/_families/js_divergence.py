@@ -8,18 +8,11 @@ import torch
 
 from rlmetrics import _checks
 from rlmetrics._families.base import Family, main_layout, sums
-from rlmetrics._families.values import (
-    BAD_LOGPROB,
-    Values,
-    ratio,
-)
+from rlmetrics._families.values import BAD_LOGPROB, Values, ratio
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.tokens import read_tokens
 from rlmetrics._kernels.gaps import gap_terms, keep_valid
-from rlmetrics._kernels.tensors import (
-    block_size,
-    blocks,
-)
+from rlmetrics._kernels.tensors import block_size, blocks
 from rlmetrics._state.layout import Layout, Totals
 from rlmetrics._state.measurement import Measurement
 

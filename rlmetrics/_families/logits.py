@@ -10,10 +10,7 @@ from rlmetrics._families.values import Count, Values, extreme, ratio
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.logits import read_logits
 from rlmetrics._inputs.slices import Slices
-from rlmetrics._kernels.tensors import (
-    is_finite,
-    masked_max,
-)
+from rlmetrics._kernels.tensors import is_finite, masked_max
 from rlmetrics._state.fields import Max
 from rlmetrics._state.layout import Layout, Totals
 from rlmetrics._state.measurement import Measurement

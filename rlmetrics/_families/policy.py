@@ -9,13 +9,7 @@ from torch import Tensor
 
 from rlmetrics import _checks
 from rlmetrics._families.base import Family, main_layout, sums
-from rlmetrics._families.values import (
-    BAD_LOGPROB,
-    Values,
-    extreme,
-    mean_and_std,
-    ratio,
-)
+from rlmetrics._families.values import BAD_LOGPROB, Values, extreme, mean_and_std, ratio
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.policy import read_policy
 from rlmetrics._inputs.slices import Slices

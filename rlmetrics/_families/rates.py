@@ -9,10 +9,7 @@ from torch import Tensor
 
 from rlmetrics._devices import common_device, move
 from rlmetrics._families.base import Family, main_layout
-from rlmetrics._families.values import (
-    Values,
-    ratio,
-)
+from rlmetrics._families.values import Values, ratio
 from rlmetrics._inputs.convert import to_tensor
 from rlmetrics._inputs.samples import is_count
 from rlmetrics._state.fields import Ranks, Slowest, SlowestPace, Sum

@@ -15,10 +15,7 @@ from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.lengths import LengthBatch, read_lengths
 from rlmetrics._inputs.slices import Slices
 from rlmetrics._inputs.turns import count_turns
-from rlmetrics._kernels.tensors import (
-    masked_max,
-    masked_min,
-)
+from rlmetrics._kernels.tensors import masked_max, masked_min
 from rlmetrics._state.fields import Max, Min
 from rlmetrics._state.layout import Layout, Totals
 from rlmetrics._state.measurement import Measurement, Part

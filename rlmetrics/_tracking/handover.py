@@ -13,6 +13,7 @@ import numpy as np
 from rlmetrics._diagnosis.rules import diagnose_evidence
 from rlmetrics._families.own_values import OWN, own_family
 from rlmetrics._families.reading import Reading, close_step, layout_of
+from rlmetrics._families.rewards import PART
 from rlmetrics._families.roster import CUTS, Roster
 from rlmetrics._families.workers import AXIS, UNNAMED, WORKERS
 from rlmetrics._families.worst import WORST, one_label_for_all
@@ -117,7 +118,7 @@ class Handover:
             is_whole = has_labels or table.labels == (WHOLE,)
             if table.layout != self._layout_of(name) or not is_whole:
                 raise ValueError(f"The snapshot's table {name.family!r:.100} is not one of ours.")
-            if name.family.startswith(OWN) and not name.family.startswith(OWN + "reward_part/"):
+            if name.family.startswith(OWN) and not name.family.startswith(OWN + PART):
                 self._naming.check_own(own_family(name.family.removeprefix(OWN)))
         if snapshot.is_from_outside:
             self._try_reading(snapshot)

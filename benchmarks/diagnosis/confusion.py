@@ -1,6 +1,6 @@
 """Score `rlmetrics.diagnose` on the labelled cases of `record` or `make_rollouts`.
 
-python -m benchmarks.diagnosis.confusion {tune,held_out} [--rollouts DIR] [--misses]
+python -m benchmarks.diagnosis.confusion SPLIT [--rollouts DIR] [--misses]
 """
 
 import argparse

@@ -1,9 +1,9 @@
 """Record labelled rollouts from CTranslate2 and `llama-server`, scored by transformers.
 
-    python -m benchmarks.diagnosis.record {tune,held_out} [--out DIR] [--models DIR]
+    python -m benchmarks.diagnosis.record SPLIT [--out DIR] [--models DIR]
 
 It needs the packages `ctranslate2` and `gguf`, and `llama-server` and `llama-quantize` on the
-path. Develop rules on `tune` alone. The cases of one rollout share its tokens, so they are not
+path. Never tune on `held_out`. The cases of one rollout share its tokens, so they are not
 independent; `rollouts` in each file says which it was made of.
 """
 

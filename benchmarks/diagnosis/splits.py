@@ -1,6 +1,6 @@
-"""What `record` samples. The two splits share no model, prompt, seed or value of a fault."""
+"""What `record` samples. `held_out` shares no model, prompt or seed with the splits for tuning."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.diagnosis.engines import Sampling
 from benchmarks.diagnosis.make_rollouts import PROMPTS
@@ -34,6 +34,7 @@ class Split:
 
 _SMALL, _LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _GPT2, _DISTIL, _PYTHIA = "openai-community/gpt2", "distilbert/distilgpt2", "EleutherAI/pythia-160m"
+_TINY, _FIRST, _MEDIUM = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM-135M", f"{_GPT2}-medium"
 
 SPLITS = {
     "tune": Split(
@@ -78,7 +79,7 @@ SPLITS = {
         window_after=20,
         other_weights_kl=0.1,
     ),
-    "held_out": Split(
+    "tune_wide": Split(
         seed=12,
         prompts=(
             "How do bees make honey?",
@@ -135,4 +136,71 @@ SPLITS = {
         window_after=15,
         other_weights_kl=0.07,
     ),
+    "held_out": Split(
+        seed=14,
+        prompts=(
+            "What causes the seasons?",
+            "Minutes of the parish council's meeting, held on Tuesday evening:",
+            "A shop sells pens at 3 for 2 pounds. Work out what 18 pens cost.",
+            "A short guide to repotting a house plant.",
+            "Write a function that counts the vowels in a string, with a docstring.",
+            "The lighthouse keeper had not seen a ship for weeks, until",
+            "Four things to pack for a winter hike, and why each of them matters:",
+            "Is it better to rent or to buy a home, for a young family that may move in five years?",
+            "The capitals of Europe: France, Paris; Spain, Madrid; Italy,",
+            "Explain recursion.",
+            "Match report: the home side went behind early, but",
+            "Dear customer, we are sorry to tell you that your order",
+        ),
+        rounds=(
+            Round(_TINY, CT2, "float32", faulty=3, group_size=12, length=64),
+            Round(_FIRST, LLAMA, "F16", group_size=4, length=48),
+            Round(_TINY, CT2, "float32", plain=2, faulty=2, group_size=4, length=48),
+            Round(_FIRST, LLAMA, "Q8_0", group_size=4, length=48),
+            Round(_MEDIUM, CT2, "int8_weights", faulty=1),
+            Round(_FIRST, LLAMA, "Q4_K_M"),
+            Round(_FIRST, CT2, "int8_weights", faulty=2, group_size=10, length=56),
+        ),
+        settings={
+            CT2: (
+                Sampling(temperature=0.8),
+                Sampling(repetition=1.18),
+                Sampling(top_p=0.85),
+                Sampling(repetition=1.35),
+                Sampling(top_k=40),
+                Sampling(temperature=1.25),
+                Sampling(temperature=0.65),
+                Sampling(repetition=1.12),
+            ),
+            LLAMA: (
+                Sampling(temperature=0.8, processed=True),
+                Sampling(top_p=0.95, processed=True),
+                Sampling(temperature=0.7, top_k=30, processed=True),
+                Sampling(presence=0.8, processed=True),
+                Sampling(temperature=1.25, processed=True),
+                Sampling(top_k=40, processed=True),
+                Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05),  # its defaults
+                Sampling(frequency=0.6, processed=True),
+                Sampling(temperature=0.65, processed=True),
+                Sampling(min_p=0.07, processed=True),
+                Sampling(temperature=0.8, top_p=0.92, processed=True),
+                Sampling(temperature=0.0, processed=True),
+            ),
+        },
+        trainer_temperatures=(0.65, 1.25, 0.8, 1.12),
+        tool_gap=(16, 21),
+        tool_text="\n[tool] 404: the page could not be found\n",
+        window_after=18,
+        other_weights_kl=0.08,
+    ),
 }
+SPLITS["tune_large"] = replace(
+    SPLITS["tune_wide"],
+    seed=13,
+    rounds=(
+        Round(_DISTIL, CT2, "float32", faulty=4, group_size=8, length=56),
+        Round(_SMALL, LLAMA, "F16", group_size=4, length=48),
+        Round(_PYTHIA, CT2, "int8_weights", faulty=4, group_size=4, length=48),
+    ),
+    settings={CT2: SPLITS["tune"].settings[CT2], LLAMA: SPLITS["tune"].settings[LLAMA][4::2]},
+)

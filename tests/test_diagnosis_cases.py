@@ -314,3 +314,75 @@ def test_a_temperature_pooled_over_two_workers_is_not_given_to_one():
     assert {"worker": "w0"} in [finding.where for finding in found.values()]
     if found["temperature"].where:
         assert found["temperature"].estimate["temperature"] == pytest.approx(0.5, rel=0.1)
+
+
+WORKERS = {"worker": [f"w{row // 8}" for row in range(32)]}
+
+
+def in_rows(**changes):
+    """Apply each change to the eight rows of one worker."""
+
+    def change(logits):
+        logits = logits.clone()
+        for worker, reshape in changes.items():
+            rows = slice(8 * int(worker[1]), 8 * int(worker[1]) + 8)
+            logits[rows] = reshape(logits[rows])
+        return logits
+
+    return change
+
+
+def test_hidden_sampling_on_one_worker_is_placed():
+    found = found_in(simulated(32, draw=in_rows(w2=lambda x: top_p(x / 0.7))), by=WORKERS)
+    assert {cause: f.where for cause, f in found.items()} == {"hidden_sampling": {"worker": "w2"}}
+    everywhere = found_in(simulated(32, draw=lambda x: top_p(x / 0.7)), by=WORKERS)
+    assert everywhere["hidden_sampling"].where == {}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_two_workers_with_a_fault_each(seed):
+    batch = simulated(32, sampler=in_rows(w3=lambda x: x / 0.6), seed=seed)
+    batch["trainer_logprobs"][:8] = batch["trainer_logprobs"][:8].roll(1, 1)
+    assert {cause: finding.where for cause, finding in found_in(batch, by=WORKERS).items()} == {
+        "shifted": {"worker": "w0"},
+        "temperature": {"worker": "w3"},
+    }
+
+
+def test_two_workers_on_old_weights():
+    batch = simulated(32, trainer=disturbed(np.s_[8:24]))
+    findings = diagnose(**batch, by=WORKERS).findings
+    assert {finding.cause for finding in findings} == {"some_samples"}
+    assert sorted(finding.where["worker"] for finding in findings) == ["w1", "w2"]
+
+
+@pytest.mark.parametrize("temperature", [0.7, 1.25])
+@pytest.mark.parametrize("cause", ["padding", "position"])
+def test_a_temperature_beside_a_broken_context(cause, temperature):
+    where = np.s_[4:] if cause == "padding" else np.s_[:, 24:]
+    batch = simulated(trainer=disturbed(where), sampler=lambda x: x / temperature)
+    prompt_mask = torch.ones(16, 5, dtype=torch.bool)
+    prompt_mask[4:, 0] = False
+    found = found_in(batch, prompt_mask=prompt_mask)
+    assert found.keys() == {cause, "temperature"}
+    assert found["temperature"].estimate["temperature"] == pytest.approx(temperature, rel=0.05)
+
+
+@pytest.mark.parametrize("temperature", [1, 0.7])
+def test_a_penalty_that_forbids_repeats(temperature):
+    torch.manual_seed(0)
+    logits = -1.1 * torch.arange(1, 2001).log() + torch.randn(16, 48, 2000)
+    is_used, ids, sampler = torch.zeros(16, 2000, dtype=torch.bool), [], []
+    for step in logits.unbind(1):
+        reported = Categorical(logits=(step / temperature).masked_fill(is_used, -1e4))
+        ids.append(reported.sample())
+        sampler.append(reported.log_prob(ids[-1]))
+        is_used[range(16), ids[-1]] = True
+    ids, trainer = torch.stack(ids, 1), Categorical(logits=logits)
+    batch = {"trainer_logprobs": trainer.log_prob(ids), "sampler_logprobs": torch.stack(sampler, 1)}
+    found = found_in(batch, token_ids=ids, trainer_entropy=trainer.entropy())
+    assert "penalty" in found and found.keys() <= {"penalty", "temperature"}
+
+
+def test_a_filter_on_text_without_repeats_is_no_penalty():
+    assert found_in(simulated(sampler=top_p, words=5000)).keys() == {"sampling_filter"}

@@ -146,7 +146,8 @@ SPLITS = {
             "Write a function that counts the vowels in a string, with a docstring.",
             "The lighthouse keeper had not seen a ship for weeks, until",
             "Four things to pack for a winter hike, and why each of them matters:",
-            "Is it better to rent or to buy a home, for a young family that may move in five years?",
+            "Is it better to rent or to buy a home, for a young family that may move in "
+            "five years?",
             "The capitals of Europe: France, Paris; Spain, Madrid; Italy,",
             "Explain recursion.",
             "Match report: the home side went behind early, but",

@@ -15,7 +15,7 @@ class Seen:
         explains: About what share of the gap it accounts for, to order findings of one severity.
         advice: Replaces the cause's usual advice.
         is_partial: It holds in some of the tokens only.
-        samples_share: If that part is a set of samples, their share of the summed `1 - p`.
+        samples_share: If that part is a set of samples, their `Tokens.share_of`.
     """
 
     cause: Cause

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rlmetrics._diagnosis.causes import Seen
 from rlmetrics._diagnosis.rules import Evidence
-from rlmetrics._diagnosis.splits import worst_slice
+from rlmetrics._diagnosis.slices import bad_slices
 from rlmetrics._state.layout import Totals
 
 _STEPS_FOR_A_SLICE = 5  # it must stand out in all but one of them
@@ -37,7 +37,7 @@ class History:
         """Return a slice that keeps standing out, or else a gap that climbs."""
         drift = self._drift.add(index, evidence.totals)
         largest = evidence.keys.get("logprob_abs_diff_max", 0)
-        worst = worst_slice(evidence.slices, largest, in_one_step=False)
+        worst = next(iter(bad_slices(evidence.slices, largest, in_one_step=False)), None)
         self._worst_slices.append(worst and worst.where)
         if worst and self._worst_slices.count(worst.where) >= _STEPS_FOR_A_SLICE - 1:
             return worst

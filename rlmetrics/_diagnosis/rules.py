@@ -1,7 +1,7 @@
 """From the evidence of a step to its diagnosis: the findings, their severities and messages."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from rlmetrics._diagnosis.causes import CAUSES, Seen, is_fault
 from rlmetrics._diagnosis.gaps import ENOUGH_IN_A_GROUP, ENOUGH_TOKENS, Gaps
 from rlmetrics._diagnosis.result import SEVERITIES, Diagnosis, Finding, Numbers, WorstToken
 from rlmetrics._diagnosis.search import find_faults
-from rlmetrics._diagnosis.splits import SliceSums, worst_slice
+from rlmetrics._diagnosis.slices import Axes, bad_slices, hidden_in_slice, without_entropy
 from rlmetrics._diagnosis.tokens import Tokens
 from rlmetrics._kernels.token_sample import read_sampled
 from rlmetrics._state.layout import Totals
@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
 
     totals: Totals
     keys: Numbers
-    slices: Mapping[str, Mapping[str | int, SliceSums]]
+    slices: Axes
     worst: tuple[WorstToken, ...]
 
 
@@ -47,6 +47,7 @@ def diagnose_evidence(
     has_bad_entropy = tokens.has_impossible_entropy
     if has_bad_entropy:
         tokens = tokens.without_entropy()
+        evidence = evidence._replace(slices=without_entropy(evidence.slices))
     seen = _observe(evidence, tokens, remembered) if count else []
     if count:
         numbers["gen_kl_error"] = keys["gen_kl_error"]
@@ -118,12 +119,17 @@ def _observe(evidence: Evidence, tokens: Tokens, remembered: Seen | None) -> lis
         faults = find_faults(tokens)
 
     is_drifting = remembered is not None and remembered.cause == "drift"
-    in_slice = worst_slice(slices, keys["logprob_abs_diff_max"])
-    if in_slice := in_slice or (None if is_drifting else remembered):
-        faults = _placed(faults, in_slice)
+    in_slices = bad_slices(slices, keys["logprob_abs_diff_max"])
+    if not in_slices and remembered and not is_drifting:
+        in_slices = [remembered]
+    if in_slices:
+        faults = _placed(faults, in_slices)
     elif remembered and not any(each.cause == "some_samples" for each in faults):
         # Weights that are far apart imitate most faults, but no setting's effect keeps growing.
         faults = [remembered, *(each for each in faults if each.cause == "hidden_sampling")]
+    if all(each.cause == "hidden_sampling" for each in faults):
+        hidden = hidden_in_slice(slices)
+        faults = [hidden] if hidden else faults
     has_room = all(each.cause in _LEAVE_ROOM_FOR_OUTLIERS for each in faults)
     if has_room and keys["compared_tokens"] >= ENOUGH_TOKENS and not is_exact:
         outliers = scoring_faults.outliers(totals, keys, gaps)
@@ -136,7 +142,22 @@ def _observe(evidence: Evidence, tokens: Tokens, remembered: Seen | None) -> lis
     return [_no_fault(keys, gaps, tokens)]
 
 
-def _placed(faults: list[Seen], in_slice: Seen) -> list[Seen]:
+def _placed(faults: list[Seen], in_slices: list[Seen]) -> list[Seen]:
+    """Both lists begin with the part that disagrees most, so their entries belong together."""
+    first, *others = _placed_in(faults, in_slices[0])
+    is_cause_known = any(
+        each.cause != "some_samples" and each.is_partial for each in (first, *others)
+    )
+    # A fault with a name that lies in rows of several slices explains the others too.
+    has_own_fault = (
+        first.where and others and others[0].is_partial and first.cause != "some_samples"
+    )
+    if in_slices[1:] and (has_own_fault or not is_cause_known):
+        others = _placed(others, in_slices[1:])
+    return [first, *others]
+
+
+def _placed_in(faults: list[Seen], in_slice: Seen) -> list[Seen]:
     """Give the slice to a fault that holds in a part. If there is none, it is a finding itself."""
     faults = [each for each in faults if each.cause != "unrelated"]
     if not faults or not faults[0].is_partial:

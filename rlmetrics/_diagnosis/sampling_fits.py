@@ -5,73 +5,38 @@ again. So with enough tokens anything is significant, and only the size tells a 
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
 from rlmetrics._diagnosis import sampling_faults
 from rlmetrics._diagnosis.causes import Seen
+from rlmetrics._diagnosis.temperature_fit import FEWEST_TO_FIT, Fit, fit_upper_edge
 from rlmetrics._diagnosis.tokens import Tokens
+from rlmetrics._kernels.draws import LARGEST_WEIGHING_GAP
 from rlmetrics._state.fields import Array
 
-_FEWEST_TO_FIT = 32
 _SIGMAS = 6.0
 _LEAST_LOG_TEMPERATURE, _LEAST_LOG_TEMPERATURE_UNDER_LAG = 0.04, 0.08
 _LEAST_PENALTY, _STRONG_PENALTY = 0.15, 0.8  # in logits
 _LEAST_MASS_CUT = 0.012
+_MOST_REPEATS_UNDER_BAN = 0.05  # in ordinary text, a tenth to a half of the tokens repeat
 # Of the mean entropy: a temperature of 0.9, or a top-p of 0.95, shifts the draws by more.
-_LEAST_HIDDEN_SHIFT = 0.08
+LEAST_HIDDEN_SHIFT = 0.08
 # A sampler's log-prob above this is an exact 0, and the trainer's below that is no rounding of 0.
 _CERTAIN, _UNCERTAIN = -1e-6, -0.01
-
-
-class Fit(NamedTuple):
-    """The gaps of the informative tokens, as a temperature would make them."""
-
-    log_temperature: float
-    temperature_sigmas: float
-    explained: float  # the share of their variance
-    has_entropy: bool
-    residuals: Array
-
-
-def fit(tokens: Tokens) -> Fit | None:
-    """Scaling the logits by `b` gives `d = (1 - b) t + log Z`, and `log Z` follows the entropy.
-
-    Without the entropy, it works in log-odds, where `log Z` nearly cancels.
-    """
-    some = tokens.informative
-    if len(some) < _FEWEST_TO_FIT:
-        return None
-    entropy, ones = some.facts.entropy, np.ones(len(some))
-    has_entropy = bool(np.isfinite(entropy).all())
-    if has_entropy:
-        target, columns = some.gap, [some.trainer, entropy, np.sqrt(entropy), ones]
-    else:
-        odds = _log_odds(some.trainer)
-        target, columns = odds - _log_odds(some.sampler), [odds, ones]
-    design = np.stack(columns, axis=1)
-    slopes, errors, kept = _robust_least_squares(design, target)
-    residuals = target - design @ slopes
-    return Fit(
-        log_temperature=-math.log(max(1 - slopes[0], 1e-3)),
-        temperature_sigmas=abs(slopes[0]) / errors[0],
-        explained=1 - residuals[kept].var() / max(target[kept].var(), 1e-30),
-        has_entropy=has_entropy,
-        residuals=residuals if has_entropy else residuals * some.doubt,
-    )
 
 
 def sampling_settings(tokens: Tokens, fitted: Fit | None) -> list[Seen]:
     """Name every setting that reshapes one side's distribution, or the draws from both."""
     if seen := _greedy(tokens):
         return [seen]
-    penalty = fitted and _penalty(tokens, fitted)
+    penalty = fitted and (_penalty(tokens, fitted) or _ban_on_repeats(tokens, fitted))
     if penalty:  # it moves the other tokens far less
         tokens = tokens[~tokens.is_repeat]
-        fitted = fit(tokens)
+        fitted = fit_upper_edge(tokens)
     temperature = _temperature(tokens, fitted, beside_penalty=bool(penalty))
-    cut = _filter(tokens, beside_others=bool(penalty or temperature))
+    cut = _filter(tokens, beside_temperature=bool(temperature), beside_penalty=bool(penalty))
     hidden = None if cut or penalty else _hidden(tokens, beside_temperature=bool(temperature))
     return [seen for seen in (temperature, penalty, cut, hidden) if seen]
 
@@ -93,9 +58,11 @@ def _penalty(tokens: Tokens, fitted: Fit) -> Seen | None:
     """
     some = tokens.informative
     repeated = some.is_repeat
-    if min(repeated.sum(), (~repeated).sum()) < _FEWEST_TO_FIT / 3 or tokens.is_fickle:
+    if min(repeated.sum(), (~repeated).sum()) < FEWEST_TO_FIT / 3 or tokens.is_fickle:
         return None
-    relative = some.gap / some.doubt
+    # A clear temperature spreads the gaps so widely that only what it leaves can show a penalty.
+    is_spread = fitted.explained > max(0.6, _least_explained(fitted, is_disturbed=False))
+    relative = (fitted.residuals if is_spread else some.gap) / some.doubt
     size = float(np.median(relative[repeated]) - np.median(relative[~repeated]))
     toward = [math.copysign(1, size) * x for x in (relative, fitted.residuals / some.doubt)]
     # Learning to repeat, or to stop repeating, moves them too, but not as far.
@@ -115,14 +82,46 @@ def _penalty(tokens: Tokens, fitted: Fit) -> Seen | None:
     )
 
 
+def _ban_on_repeats(tokens: Tokens, fitted: Fit) -> Seen | None:
+    """A repetition penalty scales the logits, so where those are large it forbids repeats outright.
+
+    The other tokens then gain, as under a filter. But a filter acts from the first token on.
+    """
+    share = tokens.repeat_share
+    if share is None or share > _MOST_REPEATS_UNDER_BAN:
+        return None
+    cut, sigmas = _mass_cut(tokens)
+    is_early = tokens.informative.facts.position < 8
+    if cut < 4 * _LEAST_MASS_CUT or sigmas < 3 or not 16 <= is_early.sum() < len(is_early) / 2:
+        return None
+    left = (fit_upper_edge(tokens) or fitted).residuals
+    if (abs(left) > 2.5).mean() > 0.1 or _rank_sigmas(left, is_early) < 2.4:
+        return None
+    return Seen(
+        "penalty",
+        "Hardly a token repeats within its sample, and the sampler raises the others more as a "
+        "sample goes on.",
+        {"repeated_token_share": share, "sampling_importance_ratio": 1 - cut},
+        explains=0.95,
+    )
+
+
+def _mass_cut(tokens: Tokens) -> tuple[float, float]:
+    """The share of the trainer's mass that the sampler never draws from, and its z-score."""
+    ratios = np.exp(tokens.gap[tokens.is_distinct].clip(max=4))
+    cut = 1 - float(ratios.mean())
+    return cut, cut * math.sqrt(len(ratios)) / max(float(ratios.std()), 1e-9)
+
+
 def _temperature(tokens: Tokens, fitted: Fit | None, *, beside_penalty: bool) -> Seen | None:
     if fitted is None:
         return None if tokens.is_lagged else sampling_faults.temperature(tokens.sums, tokens.gaps)
-    least = _LEAST_LOG_TEMPERATURE_UNDER_LAG if tokens.is_lagged else _LEAST_LOG_TEMPERATURE
+    is_disturbed = tokens.is_lagged or beside_penalty
+    least = _LEAST_LOG_TEMPERATURE_UNDER_LAG if is_disturbed else _LEAST_LOG_TEMPERATURE
     if abs(fitted.log_temperature) < (least if fitted.has_entropy or tokens.is_lagged else 0):
         return None
     is_clear = fitted.temperature_sigmas >= _SIGMAS
-    is_clear &= fitted.explained >= _least_explained(fitted, tokens.is_lagged or beside_penalty)
+    is_clear &= fitted.explained >= _least_explained(fitted, is_disturbed)
     by_signs = None
     if not fitted.has_entropy and not beside_penalty and (is_clear or not tokens.is_lagged):
         by_signs = sampling_faults.temperature(tokens.sums, tokens.gaps)
@@ -149,64 +148,69 @@ def _least_explained(fitted: Fit, is_disturbed: bool) -> float:
     """
     tilt = -math.expm1(-fitted.log_temperature)
     if tilt < 0:
-        return 0.6 if is_disturbed else 0.25
+        return 0.42 if is_disturbed else 0.15
     return min(0.9, 0.45 + 1.5 * tilt) if is_disturbed else min(0.9, 0.2 + 1.6 * tilt)
 
 
-def _filter(tokens: Tokens, *, beside_others: bool) -> Seen | None:
+def _filter(tokens: Tokens, *, beside_temperature: bool, beside_penalty: bool) -> Seen | None:
     """The ratios average to 1 under any noise, lag or temperature, unless the support is cut."""
-    distinct = tokens[tokens.is_distinct]
+    distinct, beside_others = tokens[tokens.is_distinct], beside_temperature or beside_penalty
     # A broken context also lowers most tokens, but some by far more than any filter cuts.
     if (abs(distinct.informative.gap) > 2.5).sum() > 0.04 * len(distinct) and not beside_others:
         return None
     ratios = np.exp(distinct.gap[abs(distinct.gap) < 2])
     # A filter that leaves one token makes the sampler certain of it. So does coarse rounding.
     is_alone = (distinct.sampler > _CERTAIN) & (distinct.trainer < _UNCERTAIN)
-    if len(ratios) >= 2 * _FEWEST_TO_FIT:
+    if len(ratios) >= 2 * FEWEST_TO_FIT:
         cut = 1 - float(ratios.mean())
         sigmas = cut * math.sqrt(len(ratios)) / max(float(ratios.std()), 1e-9)
         moved = distinct.informative.gap
-        lowered = float((moved < 0).mean()) if len(moved) >= _FEWEST_TO_FIT else 0.0
+        lowered = float((moved < 0).mean()) if len(moved) >= FEWEST_TO_FIT else 0.0
         leaves_one = is_alone.sum() >= 5 and (beside_others or (sigmas >= 4 and lowered >= 0.6))
         lowers_all = not beside_others and sigmas >= _SIGMAS + 1 and lowered >= 0.75
         if (leaves_one or lowers_all) and (beside_others or cut >= _LEAST_MASS_CUT):
             return sampling_faults.filter_on("sampler", {"sampling_importance_ratio": 1 - cut})
     if beside_others:
+        cut, sigmas = _mass_cut(tokens)
+        if not beside_penalty and cut >= 4 * _LEAST_MASS_CUT and sigmas >= _SIGMAS:
+            return sampling_faults.filter_on("sampler", {"sampling_importance_ratio": 1 - cut})
         return None
     return sampling_faults.sampling_filter(tokens.gaps, is_lagged=tokens.is_lagged)
 
 
 def _hidden(tokens: Tokens, *, beside_temperature: bool) -> Seen | None:
-    """A token drawn from a distribution has, on average, a log-prob of minus its entropy.
-
-    Weighting by the ratio turns draws from the sampler into draws from the trainer.
-    """
+    """The excess is that of `draw_terms`, but over these tokens only."""
     some = tokens[np.isfinite(tokens.facts.entropy)]
     entropy = float(some.facts.entropy.sum())
-    if len(some) < 2 * _FEWEST_TO_FIT or not entropy:
+    if len(some) < 2 * FEWEST_TO_FIT or not entropy:
         return None
-    excess = (some.trainer + some.facts.entropy) * np.exp(some.gap.clip(max=3))
+    excess = (some.trainer + some.facts.entropy) * np.exp(some.gap.clip(max=LARGEST_WEIGHING_GAP))
     # A policy that is nearly certain may draw no rare token at all, so the spread has a floor.
     sigmas = float(excess.sum()) / math.sqrt(max(float((excess * excess).sum()), entropy))
     shift = float(excess.sum()) / entropy
     # The ratios under a temperature have a long tail, which a few thousand tokens do not reach.
     strictness = 2 if beside_temperature else 1
-    too_likely = sigmas >= (_SIGMAS - 1) * strictness and shift >= _LEAST_HIDDEN_SHIFT * strictness
+    too_likely = sigmas >= (_SIGMAS - 1) * strictness and shift >= LEAST_HIDDEN_SHIFT * strictness
     # Copies of a sample count once, so where they are common, rare tokens are overrepresented.
     has_few_copies = some.is_distinct.mean() > 0.9 and entropy > len(some)
     too_rare = (
-        has_few_copies and -sigmas >= _SIGMAS * strictness and -shift >= 2 * _LEAST_HIDDEN_SHIFT
+        has_few_copies and -sigmas >= _SIGMAS * strictness and -shift >= 2 * LEAST_HIDDEN_SHIFT
     )
     if not (too_likely or too_rare):
         return None
+    seen = hidden_finding(sigmas, shift, "The tokens", {})
+    alike = " Beside a temperature, a reported top-k or top-p looks the same."
+    return replace(seen, text=seen.text + alike * beside_temperature)
+
+
+def hidden_finding(sigmas: float, shift: float, subject: str, where: dict[str, str | int]) -> Seen:
     return Seen(
         "hidden_sampling",
-        f"The tokens are {'likelier' if too_likely else 'rarer'} than draws from the reported "
-        f"distribution would be, by {abs(shift) * entropy / len(some):.2g} nats each, so they are "
-        "off-policy whatever the KL says."
-        + " Beside a temperature, a reported top-k or top-p looks the same."
-        * beside_temperature,
+        f"{subject} are {'likelier' if shift > 0 else 'rarer'} than draws from the reported "
+        f"distribution would be, by {abs(shift):.0%} of its entropy, so they are off-policy "
+        "whatever the KL says.",
         {"excess_logprob_sigmas": sigmas},
+        where=where,
         explains=0.0,
     )
 
@@ -225,23 +229,3 @@ def _rank_sigmas(values: Array, chosen: Array) -> float:
     ranks = (ties.cumsum() - (ties + 1) / 2)[index] - (len(values) - 1) / 2
     spread = math.sqrt(chosen.sum() * (~chosen).sum() * (len(values) + 1) / 12)
     return float(ranks[chosen].sum()) / spread
-
-
-def _log_odds(logprobs: Array) -> Array:
-    odds: Array = logprobs - np.log(-np.expm1(np.minimum(logprobs, -1e-4)))
-    return odds
-
-
-def _robust_least_squares(design: Array, target: Array) -> tuple[Array, Array, Array]:
-    """Refit without what lies far off. Return the slopes, their errors, and what stayed."""
-    distances = abs(target - np.median(target))
-    kept = distances <= 12 * np.quantile(distances, 0.75)
-    for _ in range(3):
-        fitted, rows = kept, design[kept]
-        inverse = np.linalg.pinv(rows.T @ rows, hermitian=True)
-        slopes = inverse @ (rows.T @ target[fitted])
-        misses = abs(target - design @ slopes)
-        kept = misses <= 6 * np.quantile(misses, 0.75)
-    # The errors allow for noise whose size differs from token to token.
-    influence = rows @ inverse * misses[fitted, None]
-    return slopes, np.sqrt((influence * influence).sum(0)) + 1e-12, kept

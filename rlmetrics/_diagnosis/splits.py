@@ -5,7 +5,7 @@ its logit and so the same for likely and rare tokens.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,16 +15,13 @@ from rlmetrics._diagnosis.result import Cause
 from rlmetrics._diagnosis.tokens import Tokens
 from rlmetrics._state.fields import Array
 
-_FLOOR = 0.02  # below this, relative gaps are all harmless, however they compare
+FLOOR = 0.02  # below this, relative gaps are all harmless, however they compare
 _FEWEST = 12
 # Healthy rows of real engines differ by a factor of up to 2.2, and positions by 1.2.
-_LEAST_RATIO, _LEAST_NAMED_RATIO, _LEAST_FICKLE_RATIO = 2.8, 2.3, 10.0
-_LEAST_SLICE_RATIO = 3.0
-_LEAST_GAP = 0.15
+_LEAST_RATIO, _LEAST_FICKLE_RATIO = 2.3, 10.0
+_LEAST_TURN_RATIO = 1.8  # a changed token or two fade within a turn
+_LEAST_GAP, _LEAST_NAMED_GAP = 0.15, 0.1
 _LEAST_SCORE = 12.0  # a log-likelihood, less what it costs to describe the split
-# A slice's sums cover all its tokens. These are its least summed `1 - p`, and its least gap.
-_LEAST_DOUBT, _LEAST_SLICE_GAP = 12.0, 0.1
-_LEAST_DOUBT_UNDER_LAG = 48.0  # unless the slice stands out in several steps
 
 _TEXTS: dict[Cause, str] = {
     "padding": "Rows with a padded prompt disagree {} as much as unpadded rows.",
@@ -40,18 +37,21 @@ class Split(NamedTuple):
     is_worse: Array  # per token of all
     ratio: float
     score: float
+    is_of_raw_gaps: bool = False
 
 
-def best_split(tokens: Tokens, gaps: Array | None = None) -> Split | None:
-    """`gaps` replaces the informative tokens' own, by what a fit has left of them."""
+def best_split(tokens: Tokens, gaps: Array) -> Split | None:
+    """`gaps` are the informative tokens' own, or what a fit has left of them."""
     some = tokens.informative
     if len(some) < 2 * _FEWEST:
         return None
-    sizes = np.log(abs(some.gap if gaps is None else gaps) / some.doubt + _FLOOR)
-    if np.sort(sizes)[-_FEWEST // 2] < math.log(_LEAST_GAP):
+    sizes = np.log(abs(gaps) / some.doubt + FLOOR)
+    if np.sort(sizes)[-_FEWEST // 2] < math.log(_LEAST_NAMED_GAP):
         return None
     splits = [
-        split for each in _candidates(tokens, sizes) if (split := _judged(tokens, sizes, *each))
+        split._replace(is_of_raw_gaps=gaps is some.gap)
+        for each in _candidates(tokens, sizes)
+        if (split := _judged(tokens, sizes, *each))
     ]
     best = max(splits, key=lambda split: split.score, default=None)
     if best is None or best.seen.cause != "some_samples":
@@ -69,43 +69,6 @@ def best_split(tokens: Tokens, gaps: Array | None = None) -> Split | None:
     return max(retraced, key=lambda split: split.score, default=best)
 
 
-class SliceSums(NamedTuple):
-    abs_gap: float
-    doubt: float
-    lag: float
-
-
-def worst_slice(
-    slices: Mapping[str, Mapping[str | int, SliceSums]],
-    largest_gap: float,
-    *,
-    in_one_step: bool = True,
-) -> Seen | None:
-    """Find the slice that stands out most from the others of its axis, at no greater lag."""
-    best, best_ratio = None, _LEAST_SLICE_RATIO
-    for axis, sums in slices.items():
-        gaps = {x: s.abs_gap / s.doubt for x, s in sums.items() if s.doubt >= _LEAST_DOUBT}
-        if len(gaps) < 2:
-            continue
-        worst, *others = sorted(gaps, key=lambda label: -gaps[label])
-        typical = others[len(others) // 2]
-        # A few wild tokens are outliers, and make no slice a bad one.
-        is_broad = sums[worst].abs_gap >= 6 * largest_gap and gaps[worst] >= _LEAST_SLICE_GAP
-        is_excused = sums[worst].lag > 1.25 * sums[typical].lag + 0.1
-        if in_one_step and sums[worst].lag:
-            is_broad &= sums[worst].doubt >= _LEAST_DOUBT_UNDER_LAG
-        ratio = (gaps[worst] + _FLOOR) / (gaps[typical] + _FLOOR)
-        if is_broad and not is_excused and ratio > best_ratio:
-            text = (
-                f"The samples of {axis} {worst!r} disagree {_times(ratio)} as much as is typical."
-            )
-            evidence = {"relative_gap_in_slice": gaps[worst], "relative_gap_typical": gaps[typical]}
-            share = sums[worst].doubt / sum(each.doubt for each in sums.values())
-            best = Seen("some_samples", text, evidence, where={axis: worst}, samples_share=share)
-            best_ratio = ratio
-    return best
-
-
 def _candidates(tokens: Tokens, sizes: Array) -> Iterator[tuple[Cause, int | None, Array, float]]:
     """Yield a cause, its place, its worse side among all tokens, and what describing it costs."""
     facts, chosen = tokens.facts, tokens.is_informative
@@ -119,14 +82,63 @@ def _candidates(tokens: Tokens, sizes: Array) -> Iterator[tuple[Cause, int | Non
         # Turns begin at about the same position, and are the likelier cause of the two.
         cost = math.log(1 + facts.position.max()) + 0.1 * len(sizes) * bool(facts.turn.any())
         yield "position", int(cut), facts.position >= cut, cost
-    samples, index = np.unique(facts.sample, return_inverse=True)
-    counts = np.bincount(index[chosen], minlength=len(samples))
+    if samples := _worse_samples(tokens, sizes):
+        yield "some_samples", None, *samples
+
+
+def _worse_samples(tokens: Tokens, sizes: Array) -> tuple[Array, float] | None:
+    """The tokens of the samples with the larger sizes, and what describing that choice costs."""
+    samples, index = np.unique(tokens.facts.sample, return_inverse=True)
+    chosen = index[tokens.is_informative]
+    counts = np.bincount(chosen, minlength=len(samples))
     # A few average tokens join each sample, or one with a single token would be an extreme.
-    means = (np.bincount(index[chosen], sizes, len(samples)) + 2 * np.median(sizes)) / (counts + 2)
-    if (least := _best_cut(means[index[chosen]], sizes)) is not None:
-        worse, known = int((means[counts > 0] >= least).sum()), int((counts > 0).sum())
-        cost = math.lgamma(known + 2) - math.lgamma(worse + 1) - math.lgamma(known - worse + 1)
-        yield "some_samples", None, (means >= least)[index], cost
+    means = (np.bincount(chosen, sizes, len(samples)) + 2 * np.median(sizes)) / (counts + 2)
+    if (least := _best_cut(means[chosen], sizes)) is None:
+        return None
+    worse, known = int((means[counts > 0] >= least).sum()), int((counts > 0).sum())
+    cost = math.lgamma(known + 2) - math.lgamma(worse + 1) - math.lgamma(known - worse + 1)
+    return (means >= least)[index], cost
+
+
+def worse_half(tokens: Tokens) -> Array | None:
+    """The best cut between samples, however little it gains."""
+    if 0 < (is_shifted := tokens.in_shifted_samples()).mean() < 1:
+        return is_shifted
+    some = tokens.informative
+    found = len(some) and _worse_samples(tokens, np.log(abs(some.gap) / some.doubt + FLOOR))
+    return found[0] if found else None
+
+
+def against_renormalising(tokens: Tokens) -> Split | None:
+    """A sampler's filter or penalty lowers each new token's gap. Find samples where many rise.
+
+    The other samples must show that the sampler's noise is small, with many gaps near 0.
+    """
+    some = tokens.informative
+    relative = np.where(some.is_repeat, -1, some.gap / some.doubt)
+    rises = relative > _LEAST_GAP
+    if tokens.has_short_samples or not (found := _worse_samples(tokens, rises.astype(float))):
+        return None
+    is_worse, cost = found
+    chosen = is_worse[tokens.is_informative]
+    worse, better = rises[chosen].mean(), (rises[~chosen].sum() + 1) / (~chosen).sum()
+    score = rises[chosen].sum() * math.log(max(worse, 1e-9) / better) - cost
+    is_quiet = (abs(relative[~chosen]) < _LEAST_GAP / 2).mean() > 0.15
+    if worse < max(0.05, 8 * better) or score < 2 * _LEAST_SCORE or not is_quiet:
+        return None
+    if _is_excused(some.facts.lag, chosen):
+        return None
+    text = (
+        f"In samples with {is_worse.mean():.0%} of the tokens, the trainer is clearly higher "
+        f"{times(worse / better)} as often as in the others."
+    )
+    share = tokens.share_of(is_worse)
+    seen = Seen("some_samples", text, explains=0.5, is_partial=True, samples_share=share)
+    return Split(seen, is_worse, worse / better, score)
+
+
+def _is_excused(lags: Array, chosen: Array) -> bool:
+    return bool(lags[chosen].mean() > 1.25 * lags[~chosen].mean() + 0.3 > 0)
 
 
 def _best_cut(order: Array, sizes: Array) -> float | None:
@@ -144,28 +156,29 @@ def _judged(
 ) -> Split | None:
     chosen, lags = is_worse[tokens.is_informative], tokens.informative.facts.lag
     worse, better = sizes[chosen], sizes[~chosen]
-    if (
-        min(len(worse), len(better)) < _FEWEST
-        or lags[chosen].mean() > 1.25 * lags[~chosen].mean() + 0.3 > 0
-    ):
+    if min(len(worse), len(better)) < _FEWEST or _is_excused(lags, chosen):
         return None
-    gap, ratio = math.exp(worse.mean()) - _FLOOR, math.exp(worse.mean() - better.mean())
+    gap, ratio = math.exp(worse.mean()) - FLOOR, math.exp(worse.mean() - better.mean())
     within = worse.var() * len(worse) + better.var() * len(better)
     score = len(sizes) / 2 * math.log(sizes.var() * len(sizes) / max(within, 1e-9) + 1e-9) - cost
-    least_ratio = _LEAST_RATIO if cause == "some_samples" else _LEAST_NAMED_RATIO
-    if tokens.is_fickle or (cause == "some_samples" and tokens.has_short_samples):
-        least_ratio = _LEAST_FICKLE_RATIO
-    if ratio < least_ratio or gap < _LEAST_GAP or score < _LEAST_SCORE:
+    least_ratio, least_gap = _least_ratio_and_gap(tokens, cause)
+    if ratio < least_ratio or gap < least_gap or score < _LEAST_SCORE:
         return None
-    text = _TEXTS[cause].format(_times(ratio), place=place, share=is_worse.mean())
+    text = _TEXTS[cause].format(times(ratio), place=place, share=is_worse.mean())
     where: dict[str, str | int] = {}
     if place is not None:
         where = {"turn" if cause == "later_turns" else "position": place}
-    evidence = {"relative_gap_worse": gap, "relative_gap_others": (gap + _FLOOR) / ratio - _FLOOR}
-    share = tokens.doubt[is_worse].sum() / tokens.doubt.sum() if cause == "some_samples" else 0
+    evidence = {"relative_gap_worse": gap, "relative_gap_others": (gap + FLOOR) / ratio - FLOOR}
+    share = tokens.share_of(is_worse) if cause == "some_samples" else 0
     seen = Seen(cause, text, evidence, where=where, is_partial=True, samples_share=share)
     return Split(seen, is_worse, ratio, score)
 
 
-def _times(ratio: float) -> str:
+def _least_ratio_and_gap(tokens: Tokens, cause: Cause) -> tuple[float, float]:
+    if cause == "some_samples" or tokens.is_lagged:
+        return _LEAST_FICKLE_RATIO if tokens.has_short_samples else _LEAST_RATIO, _LEAST_GAP
+    return _LEAST_TURN_RATIO if cause == "later_turns" else _LEAST_RATIO, _LEAST_NAMED_GAP
+
+
+def times(ratio: float) -> str:
     return f"at least {math.floor(ratio)} times"

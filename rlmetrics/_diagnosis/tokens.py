@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from rlmetrics._diagnosis.gaps import Gaps, gap_table
-from rlmetrics._kernels.token_sample import SampledTokens
+from rlmetrics._kernels.token_sample import TOKEN_HASHES, SampledTokens
 from rlmetrics._state.fields import Array
 
 # Above this probability, rounding the log-prob itself outweighs any error in the logits.
@@ -71,6 +71,17 @@ class Tokens:
         some = self.informative
         return len(some) < _SHORT_SAMPLE * len(np.unique(some.facts.sample))
 
+    @cached_property
+    def repeat_share(self) -> float | None:
+        """Among tokens with a dozen before them, and beyond what the ids' hashes give by chance."""
+        sample = self.facts.sample
+        before = np.arange(len(self)) - np.searchsorted(sample, sample)
+        is_late = (before >= 12) & (self.facts.token >= 0)
+        if is_late.sum() < 100:
+            return None
+        by_chance = -np.expm1(-before[is_late] / TOKEN_HASHES)
+        return max(0.0, float((self.is_repeat[is_late] - by_chance).mean()))
+
     @property
     def is_fickle(self) -> bool:
         return self.is_lagged and self.has_short_samples
@@ -83,6 +94,27 @@ class Tokens:
         p, entropy = p[is_open], self.facts.entropy[is_open]
         is_too_low = entropy < (-p * np.log(p) - (1 - p) * np.log1p(-p)) / 4
         return bool(is_too_low.sum() >= 8 and is_too_low.mean() > 0.75)
+
+    def share_of(self, chosen: Array) -> float:
+        """Their part of the sampler's summed `1 - p`, which is how a slice's share is known."""
+        doubt = -np.expm1(self.sampler)
+        return float(doubt[chosen].sum() / max(doubt.sum(), 1e-30))
+
+    def in_shifted_samples(self) -> Array:
+        """The tokens of samples whose probabilities match far better once one side is moved."""
+        p, q, index = np.exp(self.trainer), np.exp(self.sampler), self.facts.sample
+        index = np.unique(index, return_inverse=True)[1]
+        in_place, late, early = (
+            np.bincount(index[1:], abs(gap) * self._is_pair, index[-1] + 1)
+            for gap in (p[1:] - q[1:], p[1:] - q[:-1], p[:-1] - q[1:])
+        )
+        is_shifted: Array = np.minimum(late, early) < in_place / 2
+        return is_shifted[index]
+
+    @cached_property
+    def _is_pair(self) -> Array:
+        is_pair: Array = (np.diff(self.facts.position) == 1) & (np.diff(self.facts.sample) == 0)
+        return is_pair
 
     def without_entropy(self) -> "Tokens":
         facts = self.facts._replace(entropy=np.full(len(self), np.nan))
@@ -97,7 +129,7 @@ class Tokens:
     def sums(self) -> dict[str, float]:
         """What the rules of `scoring_faults` and `sampling_faults` read."""
         p, q = np.exp(self.trainer), np.exp(self.sampler)
-        is_pair = (np.diff(self.facts.position) == 1) & (np.diff(self.facts.sample) == 0)
+        is_pair = self._is_pair
         s, d = self.sampler[self.is_distinct], self.gap[self.is_distinct]
         count = max(1, len(self))
         sums = {

@@ -19,9 +19,10 @@ from rlmetrics._inputs.logprobs import LogprobBatch, read_logprobs
 from rlmetrics._inputs.masks import has_padding
 from rlmetrics._inputs.slices import Slices, read_labels
 from rlmetrics._inputs.turns import Turns, number_turns
+from rlmetrics._kernels.draws import DRAW_SUMS, draw_terms
 from rlmetrics._kernels.histograms import JS_BINS, js_of_worst
 from rlmetrics._kernels.mismatch import SLICED, SUMS, TURN_SLICES, MismatchSums, mismatch_sums
-from rlmetrics._kernels.tensors import masked_max, working_dtype
+from rlmetrics._kernels.tensors import block_size, blocks, masked_max, working_dtype
 from rlmetrics._kernels.tiles import Tiles
 from rlmetrics._kernels.token_sample import SAMPLE_TOKENS, TokenFacts, sample_flags, sample_tokens
 from rlmetrics._kernels.worst import COLUMNS, WORST_TOKENS, worst_tokens
@@ -43,7 +44,7 @@ class MismatchFamily(Family):
     name = "logprobs"
     why_invalid = WHY_INVALID
     layout: ClassVar[Layout] = main_layout(
-        *sums(*SUMS, "lag", "lag_samples", "samples", "compared_samples"),
+        *sums(*SUMS, *DRAW_SUMS, "lag", "lag_samples", "samples", "compared_samples"),
         Sum("js_histogram", (JS_BINS,)),
         *(Max("largest_gap"), Max("worst_sample"), Max("largest_lag")),
         Moments("gaps"),
@@ -51,7 +52,7 @@ class MismatchFamily(Family):
         Lowest("worst_tokens", (len(COLUMNS), WORST_TOKENS)),
         Lowest("token_sample", (2, SAMPLE_TOKENS)),
     )
-    slice_fields = (*SLICED, "lag", "lag_samples", "samples")
+    slice_fields = (*SLICED, *DRAW_SUMS, "lag", "lag_samples", "samples")
 
     def __post_init__(self) -> None:
         self._set(tail_ratio=_checks.number("tail_ratio", self.tail_ratio, above=0, below=1))
@@ -92,6 +93,8 @@ class MismatchFamily(Family):
         per_sample = {"samples": samples.keep}
         if batch.lags is not None:
             per_sample |= {"lag": batch.lags.mean, "lag_samples": batch.lags.known}
+        if batch.entropy is not None and slices:
+            per_sample |= _draw_sums(batch, batch.entropy)
         found = {name: values.sum() for name, values in per_sample.items()}
         if batch.lags is not None:
             found["largest_lag"] = masked_max(batch.lags.largest, batch.lags.known)
@@ -242,6 +245,16 @@ class MismatchFamily(Family):
         bulk_mean = bulk / ((1 - self.tail_ratio) * tokens)
         # Within one bin, the estimates may fall on the wrong sides of the mean.
         return (tail_mean, bulk_mean) if tail_mean > mean else (mean, mean)
+
+
+def _draw_sums(batch: LogprobBatch, entropy: Tensor) -> dict[str, Tensor]:
+    """Only slices need them: the sample of tokens does not know whose they are."""
+    samples = batch.samples
+    found = torch.zeros(len(DRAW_SUMS), samples.count, dtype=torch.float64, device=samples.device)
+    for at in blocks(batch.mask.shape, block_size(samples.device)):
+        terms = draw_terms(batch.trainer[at], batch.sampler[at], batch.mask[at], entropy[at])
+        found += torch.stack([samples.total(term, at) for term in terms])
+    return dict(zip(DRAW_SUMS, found, strict=True))
 
 
 def _pearson(totals: Totals) -> float | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from rlmetrics._diagnosis.rules import Evidence
-from rlmetrics._diagnosis.splits import SliceSums
+from rlmetrics._diagnosis.slices import SliceSums
 from rlmetrics._families.base import Family
 from rlmetrics._families.groups import MOST_GROUPS, TOO_MANY
 from rlmetrics._families.mismatch import TURNS, MismatchFamily
@@ -15,6 +15,7 @@ from rlmetrics._families.roster import CUTS, Roster, is_hidden
 from rlmetrics._families.values import Concern, Values
 from rlmetrics._families.workers import WORKERS
 from rlmetrics._families.worst import WORST, read_worst
+from rlmetrics._kernels.draws import DRAW_SUMS
 from rlmetrics._state.layout import Layout, Totals
 from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
@@ -121,7 +122,9 @@ class Reading:
                 ):
                     if label is not None and not is_hidden(label):
                         lag = row["lag"] / max(1, row["lag_samples"])
-                        slices[name.axis][label] = SliceSums(row["abs_gap"], row["doubt"], lag)
+                        draws = (row[each] for each in DRAW_SUMS)
+                        sums = SliceSums(row["abs_gap"], row["doubt"], lag, *draws)
+                        slices[name.axis][label] = sums
         keys = {key: value for key, value in values.items() if value is not None}
         return Evidence(totals, keys, slices, read_worst(totals["worst_tokens"], self._snapshot))
 

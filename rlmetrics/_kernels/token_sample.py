@@ -27,7 +27,7 @@ _STRETCH = 32
 _POSITIONS = 1 << 17
 _PRIORITIES = 1 << 26
 _STRETCH_STEP = 41_475_559  # the golden ratio of that range, which scatters a sample's stretches
-_UNKNOWN = 0x7FF
+TOKEN_HASHES = _UNKNOWN = 0x7FF
 
 
 class TokenFacts(NamedTuple):
@@ -133,7 +133,7 @@ def _payload(facts: TokenFacts, at: tuple[Tensor, Tensor]) -> Tensor:
     if facts.entropy is not None:  # rounding may leave it a little below 0
         rounded = bits(facts.entropy[at].float().clamp(min=0).abs_()) + 8
         entropy = (rounded >> 4).clamp_(max=_UNKNOWN)
-    token = _UNKNOWN if facts.token_ids is None else facts.token_ids[at].long() % _UNKNOWN
+    token = _UNKNOWN if facts.token_ids is None else facts.token_ids[at].long() % TOKEN_HASHES
     return payload + entropy * 2048 + token
 
 

@@ -310,10 +310,12 @@ def test_copies_of_a_few_tokens_stay_thin_evidence():
 def test_a_temperature_pooled_over_two_workers_is_not_given_to_one():
     temperatures = torch.tensor([0.5, 0.8, 1, 1]).repeat_interleave(16)[:, None, None]
     batch = simulated(64, sampler=lambda logits: logits / temperatures)
-    found = found_in(batch, by={"worker": [f"w{row // 16}" for row in range(64)]})
-    assert {"worker": "w0"} in [finding.where for finding in found.values()]
-    if found["temperature"].where:
-        assert found["temperature"].estimate["temperature"] == pytest.approx(0.5, rel=0.1)
+    findings = diagnose(**batch, by={"worker": [f"w{row // 16}" for row in range(64)]}).findings
+    assert {"worker": "w0"} in [finding.where for finding in findings]
+    for finding in findings:
+        if finding.where and finding.estimate:
+            true = {"w0": 0.5, "w1": 0.8}[finding.where["worker"]]
+            assert finding.estimate["temperature"] == pytest.approx(true, rel=0.1)
 
 
 WORKERS = {"worker": [f"w{row // 8}" for row in range(32)]}
@@ -386,3 +388,17 @@ def test_a_penalty_that_forbids_repeats(temperature):
 
 def test_a_filter_on_text_without_repeats_is_no_penalty():
     assert found_in(simulated(sampler=top_p, words=5000)).keys() == {"sampling_filter"}
+
+
+def test_a_filter_is_not_blamed_on_the_environment_where_it_cuts_most():
+    scale = torch.tensor([0.6, 1.0, 3.0]).repeat_interleave(16)[:, None, None]
+    batch = simulated(48, sampler=lambda x: top_p(x * scale), trainer=lambda x: x * scale)
+    assert found_in(batch, by={"env": torch.arange(48) // 16}).keys() == {"sampling_filter"}
+
+
+def test_old_weights_on_one_worker_beside_a_filter():
+    def top_k(logits):
+        return logits.masked_fill(logits < logits.topk(20).values[..., -1:], -1e4)
+
+    batch = simulated(32, sampler=top_k, trainer=disturbed(np.s_[8:16], 0.4))
+    assert found_in(batch).keys() == {"sampling_filter", "some_samples"}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rlmetrics._diagnosis import first_release, scoring_faults
 from rlmetrics._diagnosis.causes import CAUSES, Seen, is_fault
 from rlmetrics._diagnosis.gaps import ENOUGH_IN_A_GROUP, ENOUGH_TOKENS, Gaps
+from rlmetrics._diagnosis.places import placed
 from rlmetrics._diagnosis.result import SEVERITIES, Diagnosis, Finding, Numbers, WorstToken
 from rlmetrics._diagnosis.search import find_faults
 from rlmetrics._diagnosis.slices import Axes, bad_slices, hidden_in_slice, without_entropy
@@ -18,6 +19,7 @@ from rlmetrics._state.layout import Totals
 _ROUTINE_OUTLIER_KL = 0.1  # mild outliers are routine in mixture-of-experts models
 _LOUDEST_NOISE_KL = 1.0  # int8 activations in a small model reach 0.6
 _LEAST_ONE_SIDED_KL = 5e-3  # below it, they come from rounding near-certain tokens
+_LIKE_A_PENALTY = ("position", "later_turns", "sampling_filter")
 _LEAVE_ROOM_FOR_OUTLIERS = ("temperature", "sampling_filter", "hidden_sampling")
 
 
@@ -74,6 +76,8 @@ def diagnose_evidence(
         message = f"{each.text} KL {keys['gen_kl_error']:.2g} over {_tokens(count)}.{left_out}"
         if severity or each.cause == "unknown":
             message += f" {each.advice or CAUSES[each.cause].advice}"
+        if each.cause in _LIKE_A_PENALTY and not (tokens.facts.token >= 0).any():
+            message += " A penalty can look the same; pass `token_ids` to tell."
         findings.append(
             Finding(each.cause, SEVERITIES[severity], message, each.where, each.estimate)
         )
@@ -123,13 +127,15 @@ def _observe(evidence: Evidence, tokens: Tokens, remembered: Seen | None) -> lis
     if not in_slices and remembered and not is_drifting:
         in_slices = [remembered]
     if in_slices:
-        faults = _placed(faults, in_slices)
+        faults = placed(faults, in_slices)
     elif remembered and not any(each.cause == "some_samples" for each in faults):
         # Weights that are far apart imitate most faults, but no setting's effect keeps growing.
         faults = [remembered, *(each for each in faults if each.cause == "hidden_sampling")]
-    if all(each.cause == "hidden_sampling" for each in faults):
-        hidden = hidden_in_slice(slices)
-        faults = [hidden] if hidden else faults
+    others = [each for each in faults if each.cause != "hidden_sampling"]
+    is_elsewhere = all(each.where.keys() & slices.keys() for each in others)
+    hidden = hidden_in_slice(slices) if is_elsewhere else None
+    if hidden and all(each.where != hidden.where for each in others):
+        faults = [*others, hidden]
     has_room = all(each.cause in _LEAVE_ROOM_FOR_OUTLIERS for each in faults)
     if has_room and keys["compared_tokens"] >= ENOUGH_TOKENS and not is_exact:
         outliers = scoring_faults.outliers(totals, keys, gaps)
@@ -140,35 +146,6 @@ def _observe(evidence: Evidence, tokens: Tokens, remembered: Seen | None) -> lis
         text = "On these tokens, sampler and trainer agree up to float32 rounding."
         return [Seen("exact", text, {"logprob_abs_diff_max": keys["logprob_abs_diff_max"]})]
     return [_no_fault(keys, gaps, tokens)]
-
-
-def _placed(faults: list[Seen], in_slices: list[Seen]) -> list[Seen]:
-    """Both lists begin with the part that disagrees most, so their entries belong together."""
-    first, *others = _placed_in(faults, in_slices[0])
-    is_cause_known = any(
-        each.cause != "some_samples" and each.is_partial for each in (first, *others)
-    )
-    # A fault with a name that lies in rows of several slices explains the others too.
-    has_own_fault = (
-        first.where and others and others[0].is_partial and first.cause != "some_samples"
-    )
-    if in_slices[1:] and (has_own_fault or not is_cause_known):
-        others = _placed(others, in_slices[1:])
-    return [first, *others]
-
-
-def _placed_in(faults: list[Seen], in_slice: Seen) -> list[Seen]:
-    """Give the slice to a fault that holds in a part. If there is none, it is a finding itself."""
-    faults = [each for each in faults if each.cause != "unrelated"]
-    if not faults or not faults[0].is_partial:
-        return [in_slice, *(replace(each, explains=each.explains / 2) for each in faults)]
-    first, *others = faults
-    if first.cause == "padding":  # the few unpadded rows may all lie in other slices
-        return [in_slice, *others]
-    if first.samples_share > 1.5 * in_slice.samples_share:  # it holds beyond the slice
-        return [in_slice, *(each for each in faults if each.cause != "some_samples")]
-    text = f"{first.text} {in_slice.text}"
-    return [replace(first, text=text, where=first.where | in_slice.where), *others]
 
 
 def _no_fault(keys: Numbers, gaps: Gaps, tokens: Tokens) -> Seen:

@@ -35,8 +35,11 @@ def find_faults(tokens: Tokens, *, is_part: bool = False) -> list[Seen]:
         beside = (
             against_renormalising(tokens) if is_renormalised and tokens.gap.mean() < 0 else None
         )
-        return [beside.seen, *everywhere] if beside else everywhere
+        return [beside, *everywhere] if beside else everywhere
     split = max(splits, key=lambda split: split.score)
+    if not split.is_of_raw_gaps:
+        text = f"Apart from what a temperature would explain, {_continued(split.seen)}"
+        split = split._replace(seen=replace(split.seen, text=text))
     faults = _on_each_side(tokens, split, everywhere)
     if is_part or split.seen.cause != "some_samples" or not any(s.is_partial for s in faults):
         return faults
@@ -80,7 +83,8 @@ def _views(tokens: Tokens, fitted: Fit | None, causes: set[Cause]) -> Iterator[A
     """The informative tokens' gaps, and what is left of them without a fault that hides a split."""
     some = tokens.informative
     yield some.gap
-    if fitted is None or not _is_tilted(fitted):
+    # Noise tilts the fit one way, and so can cancel a temperature that tilts it the other.
+    if fitted is None or not (_is_tilted(fitted) or np.median(abs(some.gap)) > 0.2):
         return
     # The fit's own error does not shrink with `1 - p`, as an error in the logits does.
     weights = (some.doubt / 0.6).clip(max=1)

@@ -61,7 +61,7 @@ def _bad_on_axis(
 
 
 def hidden_in_slice(axes: Axes) -> Seen | None:
-    """Find a slice whose tokens are too likely, where those of all others together are not."""
+    """Find a slice whose tokens are too likely or too rare, where the others' are not."""
     found = []
     for axis, sums in axes.items():
         excess, entropy = (
@@ -76,11 +76,13 @@ def hidden_in_slice(axes: Axes) -> Seen | None:
                 own.excess / own.entropy,
                 (excess - own.excess) / (entropy - own.entropy),
             )
-            if sigmas >= _HIDDEN_SIGMAS and shift >= max(LEAST_HIDDEN_SHIFT, 3 * others):
+            # Noise and lag make tokens look a little rare, so that side needs a larger shift.
+            least = LEAST_HIDDEN_SHIFT * (1 if shift > 0 else 2)
+            if abs(sigmas) >= _HIDDEN_SIGMAS and abs(shift) >= max(least, 3 * abs(others)):
                 found.append((sigmas, shift, axis, label))
     if not found:
         return None
-    sigmas, shift, axis, label = max(found, key=lambda each: each[0])
+    sigmas, shift, axis, label = max(found, key=lambda each: abs(each[0]))
     return hidden_finding(sigmas, shift, f"The tokens of {axis} {label!r}", {axis: label})
 
 

@@ -27,7 +27,7 @@ _TEXTS: dict[Cause, str] = {
     "padding": "Rows with a padded prompt disagree {} as much as unpadded rows.",
     "packing": "Samples that follow another in their pack disagree {} as much as a pack's first.",
     "later_turns": "From turn {place} on, tokens disagree {} as much as before.",
-    "position": "From position {place} on, tokens disagree {} as much as before.",
+    "position": "From generated token {place} on, tokens disagree {} as much as before.",
     "some_samples": "Samples with {share:.0%} of the tokens disagree {} as much as the others.",
 }
 
@@ -109,15 +109,19 @@ def worse_half(tokens: Tokens) -> Array | None:
     return found[0] if found else None
 
 
-def against_renormalising(tokens: Tokens) -> Split | None:
+def against_renormalising(tokens: Tokens) -> Seen | None:
     """A sampler's filter or penalty lowers each new token's gap. Find samples where many rise.
 
     The other samples must show that the sampler's noise is small, with many gaps near 0.
     """
+    # A token may also repeat one that was not sampled.
+    tokens = tokens[~tokens.is_repeat & (tokens.sampled_before == tokens.facts.position)]
     some = tokens.informative
-    relative = np.where(some.is_repeat, -1, some.gap / some.doubt)
+    relative = some.gap / some.doubt
     rises = relative > _LEAST_GAP
-    if tokens.has_short_samples or not (found := _worse_samples(tokens, rises.astype(float))):
+    if len(some) < 2 * _FEWEST or tokens.has_short_samples:
+        return None
+    if not (found := _worse_samples(tokens, rises.astype(float))):
         return None
     is_worse, cost = found
     chosen = is_worse[tokens.is_informative]
@@ -129,12 +133,11 @@ def against_renormalising(tokens: Tokens) -> Split | None:
     if _is_excused(some.facts.lag, chosen):
         return None
     text = (
-        f"In samples with {is_worse.mean():.0%} of the tokens, the trainer is clearly higher "
+        f"In samples with about {is_worse.mean():.0%} of the tokens, the trainer is clearly higher "
         f"{times(worse / better)} as often as in the others."
     )
     share = tokens.share_of(is_worse)
-    seen = Seen("some_samples", text, explains=0.5, is_partial=True, samples_share=share)
-    return Split(seen, is_worse, worse / better, score)
+    return Seen("some_samples", text, explains=0.5, is_partial=True, samples_share=share)
 
 
 def _is_excused(lags: Array, chosen: Array) -> bool:

@@ -72,10 +72,15 @@ class Tokens:
         return len(some) < _SHORT_SAMPLE * len(np.unique(some.facts.sample))
 
     @cached_property
+    def sampled_before(self) -> Array:
+        """How many earlier tokens of its sample are among these."""
+        before: Array = np.arange(len(self)) - np.searchsorted(self.facts.sample, self.facts.sample)
+        return before
+
+    @cached_property
     def repeat_share(self) -> float | None:
         """Among tokens with a dozen before them, and beyond what the ids' hashes give by chance."""
-        sample = self.facts.sample
-        before = np.arange(len(self)) - np.searchsorted(sample, sample)
+        before = self.sampled_before
         is_late = (before >= 12) & (self.facts.token >= 0)
         if is_late.sum() < 100:
             return None

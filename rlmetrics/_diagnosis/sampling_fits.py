@@ -58,7 +58,7 @@ def _penalty(tokens: Tokens, fitted: Fit) -> Seen | None:
     """
     some = tokens.informative
     repeated = some.is_repeat
-    if min(repeated.sum(), (~repeated).sum()) < FEWEST_TO_FIT / 3 or tokens.is_fickle:
+    if min(repeated.sum(), (~repeated).sum()) < FEWEST_TO_FIT / 3 or tokens.has_short_samples:
         return None
     # A clear temperature spreads the gaps so widely that only what it leaves can show a penalty.
     is_spread = fitted.explained > max(0.6, _least_explained(fitted, is_disturbed=False))
@@ -122,6 +122,10 @@ def _temperature(tokens: Tokens, fitted: Fit | None, *, beside_penalty: bool) ->
         return None
     is_clear = fitted.temperature_sigmas >= _SIGMAS
     is_clear &= fitted.explained >= _least_explained(fitted, is_disturbed)
+    if (
+        tokens.is_fickle and fitted.log_temperature > 0
+    ):  # one update can sharpen all of a small task
+        is_clear &= fitted.explained >= 0.85
     by_signs = None
     if not fitted.has_entropy and not beside_penalty and (is_clear or not tokens.is_lagged):
         by_signs = sampling_faults.temperature(tokens.sums, tokens.gaps)

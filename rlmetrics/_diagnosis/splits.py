@@ -17,6 +17,7 @@ from rlmetrics._state.fields import Array
 
 FLOOR = 0.02  # below this, relative gaps are all harmless, however they compare
 _FEWEST = 12
+_FEWEST_FICKLE = 128  # fewer come from a handful of prompts, which an update moves one by one
 # Healthy rows of real engines differ by a factor of up to 2.2, and positions by 1.2.
 _LEAST_RATIO, _LEAST_FICKLE_RATIO = 2.3, 10.0
 _LEAST_TURN_RATIO = 1.8  # a changed token or two fade within a turn
@@ -43,7 +44,7 @@ class Split(NamedTuple):
 def best_split(tokens: Tokens, gaps: Array) -> Split | None:
     """`gaps` are the informative tokens' own, or what a fit has left of them."""
     some = tokens.informative
-    if len(some) < 2 * _FEWEST:
+    if len(some) < (_FEWEST_FICKLE if tokens.is_fickle else 2 * _FEWEST):
         return None
     sizes = np.log(abs(gaps) / some.doubt + FLOOR)
     if np.sort(sizes)[-_FEWEST // 2] < math.log(_LEAST_NAMED_GAP):

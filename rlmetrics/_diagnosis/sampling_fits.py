@@ -36,7 +36,7 @@ def sampling_settings(tokens: Tokens, fitted: Fit | None) -> list[Seen]:
         tokens = tokens[~tokens.is_repeat]
         fitted = fit_upper_edge(tokens)
     temperature = _temperature(tokens, fitted, beside_penalty=bool(penalty))
-    cut = _filter(tokens, beside_temperature=bool(temperature), beside_penalty=bool(penalty))
+    cut = _filter(tokens, temperature=temperature, beside_penalty=bool(penalty))
     hidden = None if cut or penalty else _hidden(tokens, beside_temperature=bool(temperature))
     return [seen for seen in (temperature, penalty, cut, hidden) if seen]
 
@@ -156,9 +156,9 @@ def _least_explained(fitted: Fit, is_disturbed: bool) -> float:
     return min(0.9, 0.45 + 1.5 * tilt) if is_disturbed else min(0.9, 0.2 + 1.6 * tilt)
 
 
-def _filter(tokens: Tokens, *, beside_temperature: bool, beside_penalty: bool) -> Seen | None:
+def _filter(tokens: Tokens, *, temperature: Seen | None, beside_penalty: bool) -> Seen | None:
     """The ratios average to 1 under any noise, lag or temperature, unless the support is cut."""
-    distinct, beside_others = tokens[tokens.is_distinct], beside_temperature or beside_penalty
+    distinct, beside_others = tokens[tokens.is_distinct], bool(temperature) or beside_penalty
     # A broken context also lowers most tokens, but some by far more than any filter cuts.
     if (abs(distinct.informative.gap) > 2.5).sum() > 0.04 * len(distinct) and not beside_others:
         return None
@@ -174,10 +174,13 @@ def _filter(tokens: Tokens, *, beside_temperature: bool, beside_penalty: bool) -
         lowers_all = not beside_others and sigmas >= _SIGMAS + 1 and lowered >= 0.75
         if (leaves_one or lowers_all) and (beside_others or cut >= _LEAST_MASS_CUT):
             return sampling_faults.filter_on("sampler", {"sampling_importance_ratio": 1 - cut})
-    if beside_others:
+    if temperature and not beside_penalty:
         cut, sigmas = _mass_cut(tokens)
-        if not beside_penalty and cut >= 4 * _LEAST_MASS_CUT and sigmas >= _SIGMAS:
+        # A colder sampler hardly ever draws the tokens that hold some of the trainer's mass.
+        unseen = -math.log(temperature.estimate.get("temperature", 0.5)) / 2
+        if cut >= max(4 * _LEAST_MASS_CUT, unseen) and sigmas >= _SIGMAS:
             return sampling_faults.filter_on("sampler", {"sampling_importance_ratio": 1 - cut})
+    if beside_others:
         return None
     return sampling_faults.sampling_filter(tokens.gaps, is_lagged=tokens.is_lagged)
 

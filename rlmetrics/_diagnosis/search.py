@@ -28,6 +28,8 @@ def find_faults(tokens: Tokens, *, is_part: bool = False) -> list[Seen]:
     splits = [split for split in found if split]
     if "penalty" in causes:  # repeats, and so the penalty, pile up along a sample
         splits = [s for s in splits if s.seen.cause not in ("position", "later_turns")]
+    if fitted and not fitted.has_entropy:  # what the fit leaves then follows each sample's entropy
+        splits = [s for s in splits if s.is_of_raw_gaps or s.seen.cause != "some_samples"]
     if is_part:
         splits = [s for s in splits if s.seen.cause == "some_samples"]
     if not splits:

@@ -51,6 +51,14 @@ class Finding:
         return f"{self.cause} ({self.severity}): {self.message}"
 
 
+def alarm_of(finding: Finding) -> str:
+    """What makes findings one alarm. A position wavers, so only its order of size counts."""
+    where = {key: value for key, value in finding.where.items() if key != "since_step"}
+    if isinstance(position := where.get("position"), int):
+        where["position"] = position.bit_length() // 2
+    return f"{finding.cause} {finding.severity} {sorted(where.items())}"
+
+
 @dataclass(frozen=True)
 class WorstToken:
     """One of the tokens with the largest gaps.

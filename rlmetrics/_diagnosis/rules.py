@@ -13,7 +13,6 @@ from rlmetrics._diagnosis.result import SEVERITIES, Diagnosis, Finding, Numbers,
 from rlmetrics._diagnosis.search import find_faults
 from rlmetrics._diagnosis.slices import Axes, bad_slices, hidden_in_slice, without_entropy
 from rlmetrics._diagnosis.tokens import Tokens
-from rlmetrics._kernels.token_sample import read_sampled
 from rlmetrics._state.layout import Totals
 
 _ROUTINE_OUTLIER_KL = 0.1  # mild outliers are routine in mixture-of-experts models
@@ -30,6 +29,7 @@ class Evidence(NamedTuple):
     keys: Numbers
     slices: Axes
     worst: tuple[WorstToken, ...]
+    tokens: Tokens
 
 
 def nothing_to_diagnose() -> Diagnosis:
@@ -45,7 +45,7 @@ def diagnose_evidence(
     count, invalid = keys["compared_tokens"], keys["invalid_logprob_tokens"]
     numbers: dict[str, float] = {"compared_tokens": int(count), "invalid_logprob_tokens": invalid}
     left_out = f" Invalid tokens left out: {invalid:,}." if invalid else ""
-    tokens = Tokens.of(read_sampled(evidence.totals["token_sample"]))
+    tokens = evidence.tokens
     has_bad_entropy = tokens.has_impossible_entropy
     if has_bad_entropy:
         tokens = tokens.without_entropy()
@@ -111,7 +111,7 @@ def _diagnosis(
 
 
 def _observe(evidence: Evidence, tokens: Tokens, remembered: Seen | None) -> list[Seen]:
-    totals, keys, slices, _ = evidence
+    totals, keys, slices, *_ = evidence
     stored = totals[first_release.PART]
     gaps = tokens.gaps if stored is None else Gaps.from_table(stored["gap_table"])
     # Two float32 implementations differ by about 1e-5, and float16 by a hundred times that.

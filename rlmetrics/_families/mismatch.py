@@ -20,6 +20,7 @@ from rlmetrics._inputs.masks import has_padding
 from rlmetrics._inputs.slices import Slices, read_labels
 from rlmetrics._inputs.turns import Turns, number_turns
 from rlmetrics._kernels.draws import DRAW_SUMS, draw_terms
+from rlmetrics._kernels.excerpts import EXCERPT_TOKENS, EXCERPTS, HEAD, excerpts
 from rlmetrics._kernels.histograms import JS_BINS, js_of_worst
 from rlmetrics._kernels.mismatch import SLICED, SUMS, TURN_SLICES, MismatchSums, mismatch_sums
 from rlmetrics._kernels.tensors import block_size, blocks, masked_max, working_dtype
@@ -50,6 +51,7 @@ class MismatchFamily(Family):
         Moments("gaps"),
         *(LogSum("sample_ratio"), LogSum("sample_ratio_squared")),
         Lowest("worst_tokens", (len(COLUMNS), WORST_TOKENS)),
+        Lowest("excerpts", (len(HEAD) + EXCERPT_TOKENS, EXCERPTS)),
         Lowest("token_sample", (2, SAMPLE_TOKENS)),
     )
     slice_fields = (*SLICED, *DRAW_SUMS, "lag", "lag_samples", "samples")
@@ -120,14 +122,14 @@ class MismatchFamily(Family):
             flags = sample_flags(
                 counts, padded, lag, is_pack=cu_seqlens is not None and samples.count > 1
             )
-            worst = worst_tokens(
-                facts, tiles, added.largest_per_tile, samples.segments, samples.spans
-            )
+            places = facts, tiles, added.largest_per_tile, samples.segments, samples.spans
+            worst, around = worst_tokens(*places), excerpts(*places)
             found |= added.whole | {
                 "token_sample": sample_tokens(facts, counts, checksums, flags),
                 "worst_tokens": worst,
+                "excerpts": around,
             }
-            parts += label_parts(worst, slices.axes | ids)
+            parts += label_parts(worst, around, slices.axes | ids)
             per_sample |= added.per_sample
             parts.append(self._turns_part(found, added, turns, batch))
         parts.append(self._main_part(found, samples.device))

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlmetrics._diagnosis.rules import Evidence
 from rlmetrics._diagnosis.slices import SliceSums
+from rlmetrics._diagnosis.tokens import Tokens
 from rlmetrics._families.base import Family
 from rlmetrics._families.groups import MOST_GROUPS, TOO_MANY
 from rlmetrics._families.mismatch import TURNS, MismatchFamily
@@ -14,8 +15,9 @@ from rlmetrics._families.rewards import RewardFamily
 from rlmetrics._families.roster import CUTS, Roster, is_hidden
 from rlmetrics._families.values import Concern, Values
 from rlmetrics._families.workers import WORKERS
-from rlmetrics._families.worst import WORST, read_worst
+from rlmetrics._families.worst import WORST, read_excerpts, read_worst
 from rlmetrics._kernels.draws import DRAW_SUMS
+from rlmetrics._kernels.token_sample import read_sampled
 from rlmetrics._state.layout import Layout, Totals
 from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
@@ -126,7 +128,12 @@ class Reading:
                         sums = SliceSums(row["abs_gap"], row["doubt"], lag, *draws)
                         slices[name.axis][label] = sums
         keys = {key: value for key, value in values.items() if value is not None}
-        return Evidence(totals, keys, slices, read_worst(totals["worst_tokens"], self._snapshot))
+        worst = read_worst(totals["worst_tokens"], self._snapshot)
+        tokens = Tokens.of(read_sampled(totals["token_sample"]))
+        return Evidence(totals, keys, slices, worst, tokens)
+
+    def excerpts(self) -> list[dict[str, Any]]:
+        return read_excerpts(self.whole[MismatchFamily.name][0]["excerpts"], self._snapshot)
 
     def _read(
         self, name: str, tables: Mapping[tuple[str, Label], dict[str, Table]], roster: Roster

@@ -15,6 +15,7 @@ WORST_TOKENS = 16
 # A key's high bits fall as the gap grows. Its low bits tell equal gaps apart.
 COLUMNS = ("key", "row", "position", "turn", "token_id", "trainer", "sampler")
 _TAGS = 1 << 22
+KEYS = _TAGS << 31
 _calls = itertools.count()
 
 
@@ -35,16 +36,13 @@ def worst_tokens(
     gap, chosen = gaps.topk(min(WORST_TOKENS, len(gaps)))
 
     at = row, column = row[chosen], column[chosen]
-    first_tag = (os.getpid() * 7919 + next(_calls)) * WORST_TOKENS % _TAGS
-    tags = torch.arange(first_tag, first_tag + len(gap), device=gap.device)
-    key = (0x7FFFFFFF - gap.view(torch.int32).long()) * _TAGS + tags
     if segments is not None and spans is not None:
         row = segments[at]
         column = column - (spans.cumsum(0) - spans).long()[row]
     turn = torch.zeros_like(row) if facts.turns is None else facts.turns[at]
     token = torch.full_like(row, -1) if facts.token_ids is None else facts.token_ids[at]
     columns = (
-        key,
+        keys_of_gaps(gap),
         row,
         column,
         turn,
@@ -54,3 +52,10 @@ def worst_tokens(
     )
     found = torch.stack([x.double() for x in columns]).masked_fill_(gap < 0, math.inf)
     return torch.nn.functional.pad(found, (0, WORST_TOKENS - len(gap)), value=math.inf)
+
+
+def keys_of_gaps(gaps: Tensor) -> Tensor:
+    """For up to `WORST_TOKENS` float32 gaps. Those of 0 or more get keys below `KEYS`."""
+    first_tag = (os.getpid() * 7919 + next(_calls)) * WORST_TOKENS % _TAGS
+    tags = torch.arange(first_tag, first_tag + len(gaps), device=gaps.device)
+    return (0x7FFFFFFF - gaps.view(torch.int32).long()) * _TAGS + tags

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from rlmetrics import _checks
-from rlmetrics._diagnosis.result import Finding
+from rlmetrics._diagnosis.result import alarm_of
 from rlmetrics._tracking.report import Report
 
 OnMismatch = Literal["warn", "stop", "ignore"]
@@ -37,7 +37,7 @@ class Alarms:
             must_stop |= stops
             self._steps[f"{finding.cause} ({finding.severity})"] += 1
             warn(
-                f"{finding.cause} {finding.severity} {_place(finding)} {stops}",
+                f"{alarm_of(finding)} {stops}",
                 f"sampler and trainer disagree. Cause: {finding}"
                 + (' Training stops, as on_mismatch="stop" asks.' if stops else "")
                 + (f"\nThe worst tokens:{worst}" if worst else ""),
@@ -47,11 +47,3 @@ class Alarms:
     def summary(self) -> str:
         alarms = ", ".join(f"{alarm} in {steps:,}" for alarm, steps in self._steps.items())
         return f"{alarms} of the steps" if alarms else ""
-
-
-def _place(finding: Finding) -> str:
-    """A position is an estimate that wavers, so only another order of size is another place."""
-    where = {key: value for key, value in finding.where.items() if key != "since_step"}
-    if isinstance(position := where.get("position"), int):
-        where["position"] = position.bit_length() // 2
-    return repr(sorted(where.items()))

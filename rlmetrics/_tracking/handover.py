@@ -146,7 +146,7 @@ class Handover:
         has_workers = {name.family for name in snapshot.tables if name.axis == AXIS}
         mismatch = snapshot.tables.get(TableName("logprobs"))
         if mismatch and "logprobs" not in has_workers:
-            yield _WORKERS_OF_WORST, one_label_for_all(mismatch.totals()["worst_tokens"], worker)
+            yield _WORKERS_OF_WORST, one_label_for_all(mismatch.totals(), worker)
         for name, table in snapshot.tables.items():
             if name == _WORKERS_OF_WORST or (name.axis == AXIS and name.family != CUTS):
                 yield name, _renamed(table, worker)

@@ -7,15 +7,17 @@ from rlmetrics import _checks
 from rlmetrics._families.reading import SliceReading
 
 SliceTotals: TypeAlias = dict[str, dict[str, dict[str, float]]]
-"""Axis, then slice, then the sums that `_COLUMNS` reads."""
+"""Axis, then slice, then the sums that `COLUMNS` reads."""
 
 _ROWS_SHOWN = 8
 # Each column's heading, the sum that it shows, what that is divided by, and its format.
-_COLUMNS = (
+COLUMNS = (
     ("samples", "samples", None, ",.0f"),
     ("length", "generated", "samples", ",.1f"),
     ("reward", "reward", "rewards", ".3g"),
     ("KL", "kl", "compared", ".2g"),
+    ("tokens/s", "timed_tokens", "generation_seconds", ",.0f"),
+    ("idle", "idle_seconds", "seconds", ".0%"),
 )
 
 
@@ -29,11 +31,17 @@ def add_slices(totals: SliceTotals, slices: Iterable[SliceReading]) -> None:
             sums = {"rewards": count, "reward": count * mean}
         elif each.family == "logprobs" and not each.is_automatic:
             sums = {"compared": found["tokens"], "kl": found["gen_kl"]}
+        elif each.family == "workers":
+            sums = {"idle_seconds": found["idle"].sum(), "seconds": found["seconds"].sum()}
+            if each.values["generation_throughput"] is not None:
+                is_timed = found["generation"] > 0
+                sums["timed_tokens"] = found["tokens"][is_timed].sum()
+                sums["generation_seconds"] = found["generation"].sum()
         else:
             continue
         row = totals.setdefault(each.axis, {}).setdefault(each.name, {})
         for name, value in sums.items():
-            row[name] = row.get(name, 0.0) + value
+            row[name] = row.get(name, 0.0) + float(value)
 
 
 def checked_slices(state: Any) -> SliceTotals:
@@ -56,9 +64,9 @@ def slice_tables(totals: SliceTotals) -> Iterator[str]:
             rows, key=lambda name: -(rows[name].get("samples") or rows[name].get("rewards", 0))
         )
         shown = sorted(by_size[:_ROWS_SHOWN])
-        columns = [column for column in _COLUMNS if any(column[1] in rows[name] for name in shown)]
+        columns = [column for column in COLUMNS if any(column[1] in rows[name] for name in shown)]
         table = [[f"by {axis}, whole run", *(heading for heading, *_ in columns)]]
-        table += [[f"  {name}", *(_cell(rows[name], *c[1:]) for c in columns)] for name in shown]
+        table += [[f"  {name}", *(cell(rows[name], *c[1:]) for c in columns)] for name in shown]
         width = max(len(line[0]) for line in table)
         for name, *cells in table:
             yield f"  {name:<{width}}" + "".join(f"{cell:>11}" for cell in cells)
@@ -66,6 +74,6 @@ def slice_tables(totals: SliceTotals) -> Iterator[str]:
             yield f"    and {len(rows) - len(shown)} smaller ones"
 
 
-def _cell(row: Mapping[str, float], total: str, weight: str | None, form: str) -> str:
+def cell(row: Mapping[str, float], total: str, weight: str | None, form: str) -> str:
     divisor = 1.0 if weight is None else row.get(weight)
     return format(row[total] / divisor, form) if total in row and divisor else "-"

@@ -1,0 +1,81 @@
+"""The tokens around the worst token of each of the worst samples, as entries of a `Lowest` field.
+
+A token is one float64 that holds a whole number. From the highest bit down:
+
+    its id plus 1, 21; is compared, 1; exists, 1; minus each log-prob as float16, 15 and 15
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlmetrics._kernels.gaps import validity
+from rlmetrics._kernels.tiles import Tiles
+from rlmetrics._kernels.token_sample import TokenFacts
+from rlmetrics._kernels.worst import keys_of_gaps
+from rlmetrics._state.fields import Array
+
+EXCERPTS, EXCERPT_TOKENS = 4, 64
+HEAD = ("key", "row", "first_position")
+_MOST_IDS = 1 << 21
+
+
+def excerpts(
+    facts: TokenFacts, tiles: Tiles, largest: Tensor, segments: Tensor | None, spans: Tensor | None
+) -> Tensor:
+    """Return `[HEAD + EXCERPT_TOKENS, EXCERPTS]`, given each tile's largest gap."""
+    columns = torch.arange(facts.mask.shape[1], device=largest.device)
+    if segments is None or spans is None:
+        per_row = largest.view(-1, tiles.per_row).amax(1)
+        row = sample = per_row.topk(min(EXCERPTS, len(per_row))).indices
+        sizes = _sizes(facts.trainer[row], facts.sampler[row], facts.mask[row])
+        begin = torch.zeros_like(row)
+    else:
+        sizes = _sizes(facts.trainer, facts.sampler, facts.mask)
+        per_sample = sizes.new_full((len(spans),), -1)
+        per_sample.scatter_reduce_(0, segments[0], sizes[0], "amax")
+        sample = per_sample.topk(min(EXCERPTS, len(spans))).indices
+        sizes = sizes.where(segments == sample[:, None], -1)
+        row, begin = torch.zeros_like(sample), (spans.cumsum(0) - spans).long()[sample]
+
+    gap, centre = sizes.max(1)
+    end = (columns * (sizes >= 0)).amax(1) + 1
+    first = torch.minimum(centre - EXCERPT_TOKENS // 2, end - EXCERPT_TOKENS).maximum(begin)
+    column = first[:, None] + torch.arange(EXCERPT_TOKENS, device=first.device)
+    exists = column < end[:, None]
+    column = column.clamp(0, len(columns) - 1)
+    at = row[:, None], column
+    tokens = (sizes.gather(1, column) >= 0) * (1 << 31) + (1 << 30)
+    tokens += _half_bits(facts.trainer[at]) << 15 | _half_bits(facts.sampler[at])
+    if facts.token_ids is not None:
+        ids = facts.token_ids[at].double() + 1
+        tokens += ids.where((ids > 0) & (ids < _MOST_IDS), 0).long() << 32
+    head = torch.stack([keys_of_gaps(gap), sample, first - begin])
+    found = torch.cat([head, (tokens * exists).T]).double().masked_fill_(gap < 0, math.inf)
+    return torch.nn.functional.pad(found, (0, EXCERPTS - len(gap)), value=math.inf)
+
+
+def read_tokens(stored: Array) -> list[tuple[int | None, float | None, float | None]]:
+    """Each token's id, and the trainer's and the sampler's log-prob if it was compared."""
+    bits = stored.astype(np.int64)
+    bits = bits[bits >> 30 & 1 > 0]
+    trainer, sampler = (
+        (0 - (x & 0x7FFF).astype(np.uint16).view(np.float16).astype(float)).tolist()
+        for x in (bits >> 15, bits)
+    )
+    return [
+        ((x >> 32) - 1 if x >> 32 else None, t if x >> 31 & 1 else None, s if x >> 31 & 1 else None)
+        for x, t, s in zip(bits.tolist(), trainer, sampler, strict=True)
+    ]
+
+
+def _sizes(trainer: Tensor, sampler: Tensor, mask: Tensor) -> Tensor:
+    """Each compared token's `abs(d)`, and -1 for the others."""
+    trainer, sampler = trainer.float(), sampler.float()
+    return (trainer - sampler).abs_().where(mask & (validity(trainer, sampler) > 0), -1)
+
+
+def _half_bits(logprobs: Tensor) -> Tensor:
+    return logprobs.clamp(max=0).half().view(torch.int16).long() & 0x7FFF

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from rlmetrics import _checks
 from rlmetrics._tracking.alarms import OnMismatch
 from rlmetrics._tracking.run import Run
-from rlmetrics._tracking.settings import OnBadInput, Settings
+from rlmetrics._tracking.settings import LogDir, OnBadInput, Settings
 from rlmetrics._tracking.tracker import RLTracker
 from rlmetrics.callbacks import _trainer
 from rlmetrics.callbacks._gradients import record_gradients
@@ -51,6 +51,7 @@ class RLMetricsCallback(_Callback):
         is_replica: By default, read from the strategy's device mesh.
         on_bad_input: By default `"warn"`. Bad input still raises in the sanity check and in a new
             run's first step, where it is a mistake of set-up.
+        log_dir: By default, that of a CSV or TensorBoard logger. `False` keeps no run record.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class RLMetricsCallback(_Callback):
         on_bad_input: OnBadInput | None = None,
         max_slices: int = Settings.max_slices,
         ratio_bounds: Sequence[float] = Settings.ratio_bounds,
+        log_dir: LogDir = Settings.log_dir,
     ) -> None:
         self._every_n_steps = _checks.count("every_n_steps", every_n_steps)
         self._reader = OutputReader(input_names, by, values)
@@ -111,6 +113,7 @@ class RLMetricsCallback(_Callback):
             on_bad_input="warn" if on_bad_input is None else on_bad_input,
             max_slices=max_slices,
             ratio_bounds=ratio_bounds,
+            log_dir=log_dir,
         )
         self._run = Run(
             settings,
@@ -185,6 +188,8 @@ class RLMetricsCallback(_Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._global_step = trainer.global_step
+        with self._run.harmless("finding the logger's folder"):
+            self._run.offer_log_dir(_trainer.own_log_dir(trainer))
         self._run.expect_first_step(is_resumed=_trainer.is_resumed(trainer))
         self._run.mark("data")
 

@@ -36,6 +36,15 @@ def show(trainer: Any, logs: Mapping[str, float], prog_bar: Mapping[str, str]) -
     show_in_bar(trainer, {name: logs[name] for name in captions}, captions)
 
 
+def own_log_dir(trainer: Any) -> Any:
+    """Other loggers share their folder among runs, and `trainer.log_dir` is a collective."""
+    # Names, since `lightning`, `pytorch_lightning` and Fabric each have these classes.
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        if {kind.__name__ for kind in type(logger).__mro__} & {"CSVLogger", "TensorBoardLogger"}:
+            return logger.log_dir
+    return None
+
+
 def write(trainer: Any, logs: Mapping[str, float], step: int, warn: WarnOfFailure) -> None:
     """A logger that fails, as on a full disk, costs neither the run nor the other loggers' row."""
     for logger in trainer.loggers if logs else ():

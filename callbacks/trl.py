@@ -264,6 +264,7 @@ class _StepEvents(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._run.reset(keep_totals=False)
+        self._run.offer_log_dir(args.output_dir)
         if saved := state.stateful_callbacks.get(_STATE_KEY):
             self._run.load_state(saved)
         self._run.expect_first_step(is_resumed=state.global_step > 0)

@@ -9,9 +9,10 @@ from tests.support.ranks import ROOT
 
 # A module may import from its own package, and from those listed before it.
 LAYERS = [
-    *("_checks", "_locks", "_warnings", "_compile", "_devices", "_transport"),
+    *("_checks", "_json", "_locks", "_warnings", "_compile", "_devices", "_transport"),
     *("_timing", "_state", "_kernels", "functional", "_inputs", "_diagnosis", "_families"),
-    *("metrics", "_tracking", "testing", "__init__", "callbacks"),
+    *("metrics", "_record", "_tracking", "testing", "_html", "_dumps", "__init__"),
+    *("_cli", "__main__", "callbacks"),
 ]
 PACKAGE = ROOT / "rlmetrics"
 SOURCES = {path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")}

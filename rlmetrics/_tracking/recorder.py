@@ -218,6 +218,10 @@ class Recorder:
         self._count(closed.calls)
         self.stopwatch.resume(carry=closed.lap)
 
+    def check(self) -> None:
+        """Raise what has been found wrong in the open step's values. It waits for the device."""
+        refusals.raise_faults(self._pending.peek(lambda n, _: n.family == refusals.FAULTS).read())
+
     def open_tokens(self, *, from_devices: bool) -> Snapshot:
         """Look at the open step's token counts, and leave them in it."""
 

@@ -8,11 +8,13 @@ from rlmetrics._families.own_values import OwnFamily
 from rlmetrics._families.reading import close_step
 from rlmetrics._families.roster import Roster
 from rlmetrics._families.tokens import TokenTotals
+from rlmetrics._families.values import Values
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._tracking import refusals
 from rlmetrics._tracking.exchange import Exchange
 from rlmetrics._tracking.handover import Handover
 from rlmetrics._tracking.naming import Naming
+from rlmetrics._tracking.record_keeper import RecordKeeper
 from rlmetrics._tracking.recorder import Closed, Recorder
 from rlmetrics._tracking.report import Report, all_keys
 from rlmetrics._tracking.run_totals import RunTotals
@@ -31,6 +33,7 @@ class Reporter:
         declared: Own values that an adapter knows beforehand.
 
     Attributes:
+        log_dir: Where the run record goes, if anywhere.
         last: The report of the latest training step.
         last_with_logprobs: That of the latest one that compared log-probs.
     """
@@ -49,10 +52,12 @@ class Reporter:
         self.exchange = Exchange(self.peers, {**settings.shared, **(also_shared or {})})
         self.handover = Handover(settings, self.naming)
         self._warn_once = WarnOnce()
+        self.log_dir = str(settings.log_dir) if settings.log_dir else None
         self.forget_run()
 
     def forget_run(self) -> None:
         self.totals = RunTotals()
+        self.record = RecordKeeper(self.settings, self.warn, None)
         self._refused_calls = 0
         self._history = History()
         self.roster = Roster(self.settings.max_slices)
@@ -95,7 +100,9 @@ class Reporter:
 
     def end_training_step(self, recorder: Recorder, seconds: float | None = None) -> Report:
         (report,) = self.report([recorder], seconds, is_training=True)
+        self.record.before_step(self.log_dir, self.totals, writes=self.peers.is_first)
         self.totals.add(report)
+        self.record.add_step(report, self._training_values(report), self.totals)
         self._refused_calls += int(report.values["refused_calls"] or 0)
         self.last = report
         if "logprobs" in report.recorded:
@@ -103,10 +110,12 @@ class Reporter:
         return report
 
     def training_logs(self, report: Report) -> dict[str, int | float]:
-        values = report.values
+        return self.naming.logs(self._training_values(report), self.settings.prefix)
+
+    def _training_values(self, report: Report) -> Values:
         if "tokens" in report.recorded or self.totals.cumulative_tokens:
-            values = values | {"cumulative_tokens": self.totals.cumulative_tokens}
-        return self.naming.logs(values, self.settings.prefix)
+            return report.values | {"cumulative_tokens": self.totals.cumulative_tokens}
+        return report.values
 
     def summary(self, alarms: str = "") -> str:
         latest = self.last_with_logprobs
@@ -114,11 +123,13 @@ class Reporter:
         return self.totals.summary(diagnosis, self._refused_calls, alarms)
 
     def state(self, open_step: TokenTotals | None = None) -> dict[str, Any]:
-        return self.totals.state(self.roster.state(), open_step)
+        state = self.totals.state(self.roster.state(), open_step)
+        return state | {"log_dir": self.record.log_dir} if self.record.log_dir else state
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         totals = RunTotals.from_state(state)
         self.totals, self.roster = totals, self.roster.with_state(state.get("names", ()))
+        self.record = RecordKeeper(self.settings, self.warn, state.get("log_dir"))
         self._history = History()
 
     def close_step(self, step: Snapshot, *, is_training: bool = False) -> Report:

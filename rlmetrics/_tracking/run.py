@@ -1,5 +1,6 @@
 """What an adapter drives: a framework's loops, the rows for its loggers, and the alarms."""
 
+import os
 import re
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -86,6 +87,12 @@ class Run:
         if is_replica is not None:
             self.settings.is_replica = is_replica
 
+    def offer_log_dir(self, folder: Any) -> None:
+        """Keep the record in a folder that belongs to this run alone, unless the user chose."""
+        if self.settings.log_dir is None:
+            is_local = folder is not None and "://" not in str(folder)
+            self.reporter.log_dir = os.path.abspath(folder) if is_local else None
+
     def reset(self, *, keep_totals: bool) -> None:
         """Drop what an interrupted run left behind."""
         self.training.clear()
@@ -171,12 +178,15 @@ class Run:
         """Gather all dataloaders at once. One for which nothing was recorded logs nothing."""
         with self.harmless("reporting an evaluation"):
             reports = self.reporter.report(self.evaluation.recorders if self.evaluation else ())
-            return [
-                self.reporter.naming.logs(report.values, self.prefixes[loop])
-                if report.recorded or report.values["refused_calls"]
-                else {}
-                for report in reports
-            ]
+            rows = []
+            for index, report in enumerate(reports):
+                has_data = report.recorded or report.values["refused_calls"]
+                logs = self.reporter.naming.logs(report.values, self.prefixes[loop])
+                rows.append(logs if has_data else {})
+                if has_data:
+                    name = f"{loop} {index}" if len(reports) > 1 else loop
+                    self.reporter.record.add_evaluation(name, report, self.reporter.totals)
+            return rows
         return []
 
     def leave_evaluation(self) -> None:

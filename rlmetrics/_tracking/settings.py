@@ -1,10 +1,11 @@
 """The tracker's settings. Each has its default and its check here, or in its family."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, TypeAlias
 
 from rlmetrics import _checks
 from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS
@@ -22,9 +23,10 @@ from rlmetrics._timing.stopwatch import Clock
 from rlmetrics._timing.timesheet import OTHER, PAUSED
 
 OnBadInput = Literal["raise", "warn"]
+LogDir: TypeAlias = str | os.PathLike[str] | Literal[False] | None
 
 MOST_PHASES = 256
-_MAY_DIFFER_BY_RANK = ("is_replica", "compile", "clock")
+_MAY_DIFFER_BY_RANK = ("is_replica", "compile", "clock", "log_dir")
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Settings:
     on_bad_input: OnBadInput = "raise"
     max_slices: int = Roster.max_slices
     ratio_bounds: Sequence[float] = MismatchFamily.ratio_bounds
+    log_dir: LogDir = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.prefix, str):
@@ -65,6 +68,7 @@ class Settings:
         _checks.choice("on_bad_input", self.on_bad_input, ("raise", "warn"))
         self.diagnoses = True  # each step; an adapter may turn that off
         self.max_slices = Roster(self.max_slices).max_slices
+        self._check_log_dir()
         self._check_phases()
         self._check_devices()
         families = (
@@ -88,12 +92,29 @@ class Settings:
         values["rename"] = dict(sorted(values["rename"].items()))
         return {n: _brief(value) for n, value in values.items() if n not in _MAY_DIFFER_BY_RANK}
 
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """What the run record says of them."""
+        left_out = ("clock", "log_dir")
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
+        return values | {"diagnoses": self.diagnoses}
+
     def check_phase(self, name: str) -> None:
         if name not in self.phases:
             raise ValueError(
                 f"The phase {name!r} is not declared. Use one of {self.phases}, or add it to "
                 "`phases` on every rank."
             )
+
+    def _check_log_dir(self) -> None:
+        if self.log_dir is None or self.log_dir is False:
+            return
+        path = os.fspath(self.log_dir) if isinstance(self.log_dir, os.PathLike) else self.log_dir
+        if not isinstance(path, str) or not path or "://" in path:
+            raise ValueError(
+                f"`log_dir` must be a folder of this machine, or False, got {self.log_dir!r}."
+            )
+        self.log_dir = os.path.abspath(os.path.expanduser(path))
 
     def _check_phases(self) -> None:
         self.phases = _checks.items("phases", self.phases, most=MOST_PHASES)

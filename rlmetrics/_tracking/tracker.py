@@ -14,7 +14,7 @@ from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._tracking.loop import Loop, TimedBlock
 from rlmetrics._tracking.recorder import Recorder
 from rlmetrics._tracking.reporter import Reporter
-from rlmetrics._tracking.settings import OnBadInput, Settings
+from rlmetrics._tracking.settings import LogDir, OnBadInput, Settings
 from rlmetrics._transport import check_group
 
 
@@ -44,6 +44,8 @@ class RLTracker:
         on_bad_input: `"raise"`, the default here, or `"warn"` to leave the call out and count it
             in `refused_calls`.
         max_slices: The values of an axis in `by` that get keys. Later ones are pooled as `other`.
+        log_dir: Keep a run record in its subfolder `rlmetrics`, for `rlmetrics report`. Where an
+            alarm begins, that holds token ids, and so training text.
 
     >>> tracker = RLTracker()
     >>> with tracker.phase("reward"):
@@ -75,6 +77,7 @@ class RLTracker:
         on_bad_input: OnBadInput | None = None,
         max_slices: int = Settings.max_slices,
         ratio_bounds: Sequence[float] = Settings.ratio_bounds,
+        log_dir: LogDir = Settings.log_dir,
     ) -> None:
         settings = Settings(
             prefix=prefix,
@@ -96,6 +99,7 @@ class RLTracker:
             on_bad_input="raise" if on_bad_input is None else on_bad_input,
             max_slices=max_slices,
             ratio_bounds=ratio_bounds,
+            log_dir=log_dir,
         )
         reporter = Reporter(settings, process_group)
         self._loop = Loop(reporter, Recorder(reporter, running=True))

@@ -2,11 +2,13 @@
 
 import os
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
+from rlmetrics._record.reader import Record
 from tests.support.data import Clock
 from tests.support.ranks import on_ranks
 from tests.support.tiny_model import save_tiny_model
@@ -232,6 +234,8 @@ def test_evaluation_is_paused_rows_merge_and_a_resume_goes_on(model):
     (last,) = rows_of(make(model, **config), resume_from_checkpoint="out/checkpoint-2")[1:]
     total = rows[0][OURS + "cumulative_tokens"] + last[OURS + "total_num_tokens"]
     assert last[OURS + "cumulative_tokens"] == total
+    record = Record(Path("out"))
+    assert [row["step"] for _, row in record.rows()] == [0, 1, 2] and len(record.starts) == 2
 
 
 def test_an_interrupted_run_leaves_nothing_in_the_next(model):

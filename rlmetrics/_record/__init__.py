@@ -1,0 +1,8 @@
+"""The run record: files of JSON lines, whose format docs/report.md describes."""
+
+# Raise this when a line changes its meaning, and keep reading every earlier version.
+FORMAT_VERSION = 1
+FOLDER = "rlmetrics"
+STEPS_SUFFIX, TOKENS_SUFFIX = ".steps.jsonl", ".tokens.jsonl"
+# Keys that start with this hold a slice's sums, as `sum/<axis>/<slice>/<what>`.
+SUM = "sum/"

@@ -1,0 +1,1 @@
+"""A run record as one HTML file, which needs no server, script or network."""

@@ -1,0 +1,68 @@
+"""What a dump's fields are called, and how trouble with them is told."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+PER_TOKEN = (
+    *("trainer_logprobs", "sampler_logprobs", "mask", "loss_mask", "generation_mask"),
+    *("token_ids", "trainer_entropy"),
+)
+OURS = (*PER_TOKEN, "prompt_mask", "policy_lag", "sample_mask", "sample_ids", "cu_seqlens", "by")
+AXIS = "by."
+TOKENS_PER_CALL = 1 << 18
+
+
+class DumpError(ValueError):
+    """A file cannot be read. The message names it, and the line if it has lines."""
+
+
+class Batch(NamedTuple):
+    """The arguments of one call of each `record_*` method, and where they came from."""
+
+    place: str
+    logprobs: dict[str, Any]
+    tokens: dict[str, Any] | None = None
+    rewards: list[float] | None = None
+
+
+def parse_names(options: Iterable[str]) -> dict[str, str]:
+    names = {}
+    for option in options:
+        ours, _, theirs = option.partition("=")
+        if not theirs or not (ours in OURS or (ours.startswith(AXIS) and ours != AXIS)):
+            raise ValueError(
+                f"{option!r} is not of the form ours=theirs, where ours is {AXIS}<axis> or one of "
+                f"{', '.join(OURS)}."
+            )
+        names[ours] = theirs
+    return names
+
+
+def choose_fields(found: Collection[str], names: Mapping[str, str], place: str) -> dict[str, str]:
+    """Map our names to those of the fields that were found. An axis is `by.<axis>`."""
+    taken = set(names.values())
+    chosen = {x: x for x in found if (x in OURS or x.startswith(AXIS)) and x not in taken}
+    chosen |= names
+    wanted = [chosen.get(name, name) for name in (*PER_TOKEN[:2], *names)]
+    if missing := [repr(name) for name in dict.fromkeys(wanted) if name not in found]:
+        listed = ", ".join(f"{name!r:.60}" for name in sorted(found)[:40]) or "none"
+        raise DumpError(
+            f"{place}: lacks {' and '.join(missing)}. The fields that were found: {listed}. Give "
+            "their names with --name, as in --name trainer_logprobs=old_log_probs."
+        )
+    if (loss_mask := chosen.pop("loss_mask", None)) is not None:
+        chosen.setdefault("mask", loss_mask)
+    return chosen
+
+
+def with_axes(columns: dict[str, Any]) -> dict[str, Any]:
+    """Gather the `by.<axis>` into `by`."""
+    axes = {k.removeprefix(AXIS): columns.pop(k) for k in list(columns) if k.startswith(AXIS)}
+    return columns | {"by": axes} if axes else columns
+
+
+def flattened(entries: dict[Any, Any]) -> dict[str, Any]:
+    """Spread a dict `by` into `by.<axis>`. An entry of `None` is an absent one."""
+    axes = entries.pop("by") if isinstance(entries.get("by"), dict) else {}
+    entries |= {f"{AXIS}{axis}": value for axis, value in axes.items()}
+    return {str(name): value for name, value in entries.items() if value is not None}

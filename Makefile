@@ -52,7 +52,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml requirements/pins.txt | $(BIN)/python
-	$(INSTALL) --editable '.[plot]'
+	$(INSTALL) --editable .
 	$(COMPILE)
 	touch $@
 

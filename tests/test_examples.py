@@ -45,6 +45,7 @@ def test_the_demo_learns_without_a_false_alarm(tmp_path):
     assert rows[0]["reward"] < 0.3 and statistics.mean(row["reward"] for row in rows[-10:]) > 0.8
     assert "rlmetrics: 130 steps" in output and "disagree" not in output
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert "<h1>Sampler and trainer agree</h1>" in (tmp_path / "report.html").read_text()
 
 
 def test_the_demo_on_two_ranks(tmp_path):

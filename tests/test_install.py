@@ -25,7 +25,8 @@ class Module(L.LightningModule):
     def training_step(self, batch):
         return {"loss": self.layer.weight.sum(), "rewards": [callbacks.REWARD]}
 
-trainer = L.Trainer(accelerator="cpu", max_steps=1, logger=False, callbacks=[RLMetricsCallback()])
+callback = RLMetricsCallback(log_dir="logs")
+trainer = L.Trainer(accelerator="cpu", max_steps=1, logger=False, callbacks=[callback])
 trainer.fit(Module(), [0])
 assert trainer.callback_metrics["train/reward"] == 0.25
 assert rlmetrics.callbacks.__file__.startswith(sys.prefix), rlmetrics.callbacks.__file__
@@ -63,7 +64,7 @@ def test_the_wheel_holds_one_typed_package_with_every_module(sources):
     }
     modules = {str(path.relative_to(ROOT)) for path in (ROOT / "rlmetrics").rglob("*.py")}
     modules |= {f"rlmetrics/callbacks/{path.name}" for path in (ROOT / "callbacks").glob("*.py")}
-    assert names == modules | {"rlmetrics/py.typed"}
+    assert names == modules | {"rlmetrics/py.typed", "rlmetrics/_html/report.html"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
@@ -80,3 +81,6 @@ def test_the_callback_runs_in_a_project_with_its_own_callbacks_file(sources, tmp
     (tmp_path / "callbacks.py").write_text("REWARD = 0.25\n")
     (tmp_path / "train.py").write_text(PROJECT)
     run(python, "train.py", cwd=tmp_path)
+    if source != "sdist":
+        run(environment / "bin" / "rlmetrics", "report", "logs", cwd=tmp_path)
+        assert "<h1>" in (tmp_path / "report.html").read_text()

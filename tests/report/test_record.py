@@ -1,0 +1,199 @@
+"""The run record: what it holds, and what it survives."""
+
+import json
+import pickle
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+
+from rlmetrics import RLTracker, Snapshot
+from rlmetrics._record import writer
+from rlmetrics._record.reader import Record
+from rlmetrics.callbacks import RLMetricsCallback
+from tests.support.fitting import fit
+from tests.support.ranks import on_ranks
+from tests.support.runs import take_steps
+from tests.test_diagnosis_cases import simulated
+
+
+def rows_in(log_dir):
+    return [
+        row | dict(zip(keys, row["values"], strict=True)) for keys, row in Record(log_dir).rows()
+    ]
+
+
+def rewards_in(log_dir):
+    return [(row["step"], round(10 * row["reward"])) for row in rows_in(log_dir)]
+
+
+def test_it_holds_every_row_and_finding_under_our_own_keys(tmp_path):
+    tracker = RLTracker(prefix="", rename={"reward": "score"}, log_dir=tmp_path)
+    logs = take_steps(tracker, range(3), faulty=[2])
+    rows = rows_in(tmp_path)
+    for row, logged in zip(rows, logs, strict=True):
+        assert {key: row[key.replace("score", "reward")] for key in logged} == logged
+    assert [row["findings"][0]["cause"] for row in rows] == ["noise", "noise", "shifted"]
+    assert rows[2]["findings"][0]["where"] == {"worker": "w1"}
+    assert sum(rows[2]["profile"]["position"][0]) == 16 * 48
+    assert Record(tmp_path).starts[0].header["settings"]["rename"] == {"reward": "score"}
+
+
+@pytest.mark.parametrize("log_dir", [None, False])
+def test_a_tracker_writes_nothing_unasked(log_dir):
+    before = set(Path().rglob("*"))
+    take_steps(tracker := RLTracker(log_dir=log_dir), range(1))
+    assert set(Path().rglob("*")) == before and "log_dir" not in tracker.state_dict()
+
+
+@pytest.mark.parametrize("log_dir", [True, 3, "", "s3://bucket/run"])
+def test_a_bad_folder_is_refused_at_once(log_dir):
+    with pytest.raises(ValueError, match="log_dir"):
+        RLTracker(log_dir=log_dir)
+
+
+def test_tokens_are_kept_where_an_alarm_begins_and_within_a_size(tmp_path, monkeypatch):
+    take_steps(RLTracker(log_dir=tmp_path / "a"), range(12), faulty=[1, 2, 4, 6, 8, 10])
+    assert [line["step"] for line in Record(tmp_path / "a").evidence()] == [1, 4, 8]
+    monkeypatch.setattr(writer, "MOST_TOKEN_BYTES", 15_000)
+    take_steps(RLTracker(log_dir=tmp_path / "b"), range(4), faulty=[1, 3])
+    (file,) = tmp_path.glob("b/rlmetrics/*.tokens.jsonl")
+    assert 0 < file.stat().st_size <= 15_000 and len(rows_in(tmp_path / "b")) == 4
+
+
+@pytest.mark.parametrize("form", ["padded", "packed", "calls", "worker"])
+def test_the_excerpts_are_those_of_the_four_worst_samples(tmp_path, form):
+    batch, lengths = simulated(8, 300), torch.tensor([300, 290, 20, 300, 150, 300, 300, 70])
+    batch["mask"] = torch.arange(300) < lengths[:, None]
+    batch["mask"][1, 100:104] = False
+    spots = {1: 110, 2: 3, 4: 149, 7: 0}
+    for rank, (row, column) in enumerate(spots.items()):
+        batch["trainer_logprobs"][row, column] -= 9 - rank
+    batch["trainer_logprobs"][1, 200:220] -= 7  # the 16 worst tokens lie in two samples
+    batch["sample_ids"], tracker = list("abcdefgh"), RLTracker(log_dir=tmp_path)
+    recorder = RLTracker() if form == "worker" else tracker
+    if form == "packed":
+        tensors = {
+            k: v[torch.arange(300) < lengths[:, None]]
+            for k, v in batch.items()
+            if k != "sample_ids"
+        }
+        tracker.record_logprobs(**batch | tensors, cu_seqlens=[0, *lengths.cumsum(0).tolist()])
+    else:
+        for rows in [slice(i, i + 1) for i in range(8)] if form == "calls" else [slice(8)]:
+            recorder.record_logprobs(**{name: value[rows] for name, value in batch.items()})
+    if form == "worker":
+        tracker.merge(Snapshot.from_bytes(recorder.drain().to_bytes()), worker="w")
+    tracker.step()
+
+    (evidence,) = Record(tmp_path).evidence()
+    assert [(e["sample"], e["first_position"], len(e["tokens"])) for e in evidence["excerpts"]] == [
+        ("b", 78, 64),
+        ("c", 0, 20),
+        ("e", 86, 64),
+        ("h", 0, 64),
+    ]
+    for row, excerpt in zip(spots, evidence["excerpts"], strict=True):
+        assert excerpt["slices"] == ({"worker": "w"} if form == "worker" else {})
+        for column, (token, *both) in enumerate(excerpt["tokens"], excerpt["first_position"]):
+            true = [
+                float(batch[f"{side}_logprobs"][row, column]) for side in ("trainer", "sampler")
+            ]
+            assert token == batch["token_ids"][row, column]
+            assert both == (
+                pytest.approx(true, rel=1e-3) if batch["mask"][row, column] else [None] * 2
+            )
+
+
+def test_a_kill_in_mid_line_and_a_resume_from_an_earlier_checkpoint(tmp_path):
+    first, second = RLTracker(log_dir=tmp_path), RLTracker(log_dir=tmp_path)
+    take_steps(first, range(2))
+    checkpoint = json.loads(json.dumps(first.state_dict()))
+    take_steps(first, range(2, 5), faulty=[3])
+    (file,) = tmp_path.glob("rlmetrics/*.steps.jsonl")
+    file.write_bytes(file.read_bytes()[:-100])
+    assert rewards_in(tmp_path) == [(0, 0), (1, 1), (2, 2), (3, 3)]
+    second.load_state_dict(checkpoint)
+    take_steps(second, [7])
+    assert rewards_in(tmp_path) == [(0, 0), (1, 1), (2, 7)]
+    assert list(Record(tmp_path).evidence()) == []
+
+
+def test_a_resume_follows_its_own_checkpoint_and_a_new_run_stands_alone(tmp_path):
+    first, second, third, new = (RLTracker(log_dir=tmp_path) for _ in range(4))
+    take_steps(first, [0])
+    second.load_state_dict(first.state_dict())
+    take_steps(first, [1])
+    take_steps(second, [5, 6])
+    third.load_state_dict(first.state_dict())
+    take_steps(third, [2])
+    assert rewards_in(tmp_path) == [(0, 0), (1, 1), (2, 2)]
+    take_steps(new, [9])
+    assert rewards_in(tmp_path) == [(0, 9)]
+
+
+def test_a_full_disk_costs_one_warning_and_only_its_own_steps(tmp_path):
+    tracker = RLTracker(log_dir=tmp_path)
+    take_steps(tracker, [0])
+    (file,) = tmp_path.glob("rlmetrics/*.steps.jsonl")
+    content = file.read_bytes()
+    file.unlink()
+    file.symlink_to("/dev/full")
+    with pytest.warns(UserWarning, match="run record.*No space") as caught:
+        assert len(take_steps(tracker, [1, 2])) == 2
+    assert len(caught) == 1
+    file.unlink()
+    file.write_bytes(content + b'{"step":1,"sec')
+    take_steps(tracker, [3])
+    assert rewards_in(tmp_path) == [(0, 0), (3, 3)]
+
+
+def test_an_unwritable_folder_costs_one_warning(tmp_path):
+    (tmp_path / "file").touch()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer = fit([1, 2, 3], RLMetricsCallback(log_dir=tmp_path / "file" / "logs"))
+    assert sum("run record" in str(warning.message) for warning in caught) == 1
+    assert trainer.logger.column("train/num_gen_tokens") == [1, 2, 3]
+
+
+def test_a_pickled_tracker_goes_on_in_files_of_its_own(tmp_path):
+    take_steps(tracker := RLTracker(log_dir=tmp_path), [0])
+    take_steps(pickle.loads(pickle.dumps(tracker)), [1])
+    assert rewards_in(tmp_path) == [(0, 0), (1, 1)] and len(Record(tmp_path).starts) == 2
+
+
+def _fault_on_second_rank(rank, size, folder):
+    tracker = RLTracker(log_dir=folder)
+    take_steps(tracker, [rank], faulty=[1], ids=[f"rank {rank}"] * 16)
+    return tracker.state_dict()
+
+
+def test_the_first_rank_writes_what_another_one_saw(tmp_path):
+    first, second = on_ranks(2, _fault_on_second_rank, tmp_path)
+    assert first == second and len(list(tmp_path.glob("rlmetrics/*.steps.jsonl"))) == 1
+    (evidence,) = Record(tmp_path).evidence()
+    assert [excerpt["sample"] for excerpt in evidence["excerpts"]] == ["rank 1"] * 4
+
+
+@pytest.mark.parametrize("kind", [CSVLogger, TensorBoardLogger])
+def test_a_resumed_fit_in_a_new_folder_is_one_run_with_the_earlier(tmp_path, kind):
+    first = fit([1, 2], val=[[5]], logger=kind(tmp_path / "logs"))
+    first.save_checkpoint(tmp_path / "saved.ckpt")
+    second = fit(
+        [3], logger=kind(tmp_path / "logs"), ckpt_path=tmp_path / "saved.ckpt", max_epochs=2
+    )
+    assert first.logger.log_dir != second.logger.log_dir
+    (tmp_path / "logs").rename(tmp_path / "moved")
+    rows = [
+        (row["step"], row.get("loop"), row["num_gen_tokens"]) for row in rows_in(tmp_path / "moved")
+    ]
+    assert rows == [(0, None, 1), (1, None, 2), (1, "val", 5), (2, None, 3)]
+
+
+def test_the_callback_writes_nothing_without_a_folder_of_its_own(tmp_path):
+    fit([1], default_root_dir=tmp_path)
+    fit([1], RLMetricsCallback(log_dir=False), logger=CSVLogger(tmp_path))
+    assert not list(tmp_path.rglob("rlmetrics")) and list(tmp_path.rglob("metrics.csv"))

@@ -2,11 +2,14 @@
 
 import argparse
 import copy
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
+from curves import plot_curves
 from grpo import clipped_loss, group_advantages
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
@@ -110,12 +113,10 @@ def main() -> None:
     if trainer.is_global_zero:
         print(f"Last reward: {trainer.callback_metrics['train/reward']:.2f}")
         metrics_csv = args.log_dir / "metrics.csv"
-        try:
-            from curves import plot_curves
-        except ModuleNotFoundError as error:
-            print(f"Wrote {metrics_csv}. The plot needs matplotlib: {error}")
-        else:
-            print(f"Wrote {metrics_csv} and {plot_curves(metrics_csv)}")
+        print(f"Wrote {metrics_csv} and {plot_curves(metrics_csv)}", flush=True)
+        # The callback has kept a run record beside the logger's file.
+        report = ["report", args.log_dir, "-o", args.log_dir / "report.html"]
+        subprocess.run([sys.executable, "-m", "rlmetrics", *report], check=True)
 
 
 if __name__ == "__main__":

@@ -122,11 +122,13 @@ def learn(
         )
 
 
-def train(steps: int, settings: Mapping[str, Any], weights: Path) -> list[dict[str, int | float]]:
+def train(
+    steps: int, settings: Mapping[str, Any], weights: Path, log_dir: Path
+) -> list[dict[str, int | float]]:
     torch.manual_seed(0)
     policy = make_policy()
     optimizer = torch.optim.Adam(policy.parameters(), lr=5e-4)
-    tracker = RLTracker(pass_threshold=0.99)
+    tracker = RLTracker(pass_threshold=0.99, log_dir=log_dir)
     rows, named = [], set()
 
     for step in range(steps):
@@ -172,14 +174,19 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     torch.set_num_threads(1)  # the model is too small to gain from more
     with tempfile.TemporaryDirectory() as folder:
-        rows = train(args.steps, {} if args.fault else PLAIN_SAMPLING, Path(folder, "policy.gguf"))
+        rows = train(
+            args.steps,
+            {} if args.fault else PLAIN_SAMPLING,
+            Path(folder, "policy.gguf"),
+            args.log_dir,
+        )
 
     args.log_dir.mkdir(parents=True, exist_ok=True)
     with (args.log_dir / "metrics.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, sorted({key for row in rows for key in row}))
         writer.writeheader()
         writer.writerows(rows)
-    print(f"Wrote {file.name}")
+    print(f"Wrote {file.name}. To see the run: rlmetrics report {args.log_dir}")
 
 
 if __name__ == "__main__":

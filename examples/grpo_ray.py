@@ -40,9 +40,9 @@ class Episode(NamedTuple):
     rewards: Tensor
 
 
-def make_tracker() -> RLTracker:
+def make_tracker(log_dir: Path | None = None) -> RLTracker:
     """Trackers that exchange snapshots must agree on their settings."""
-    return RLTracker(pass_threshold=0.99, num_sampler_devices=2)
+    return RLTracker(pass_threshold=0.99, num_sampler_devices=2, log_dir=log_dir)
 
 
 class RolloutWorker:
@@ -275,7 +275,7 @@ def main() -> None:
         parser.error("--steps must be at least 1")
 
     torch.set_num_threads(1)  # the model is too small to gain from more
-    tracker = make_tracker()
+    tracker = make_tracker(args.log_dir)
     with local_ray(num_cpus=2):
         actor = ray.remote(RolloutWorker)
         actors = {
@@ -290,7 +290,7 @@ def main() -> None:
         writer = csv.DictWriter(file, sorted({key for row in rows for key in row}))
         writer.writeheader()
         writer.writerows(rows)
-    print(f"Wrote {file.name}")
+    print(f"Wrote {file.name}. To see the run: rlmetrics report {args.log_dir}")
 
 
 if __name__ == "__main__":

@@ -22,13 +22,15 @@ GROUP_SIZE = 8
 UPDATES_PER_ROLLOUT = 2
 
 
-def train(steps: int, device: torch.device, rank: int) -> list[dict[str, int | float]]:
+def train(
+    steps: int, device: torch.device, rank: int, log_dir: Path
+) -> list[dict[str, int | float]]:
     torch.manual_seed(rank)  # DDP gives every rank the first one's weights
     policy = Transformer().to(device)
     model = DistributedDataParallel(policy) if dist.is_initialized() else policy
     sampler = copy.deepcopy(policy).to(torch.bfloat16)
     optimizer = torch.optim.Adam(policy.parameters(), lr=1e-3)
-    tracker = RLTracker(pass_threshold=0.99)
+    tracker = RLTracker(pass_threshold=0.99, log_dir=log_dir)
     rows = []
 
     for step in range(steps):
@@ -99,7 +101,7 @@ def main() -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     rank = int(os.environ.get("RANK", 0))
 
-    rows = train(args.steps, device, rank)
+    rows = train(args.steps, device, rank, args.log_dir)
 
     if rank == 0:
         args.log_dir.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,106 @@
+"""The command on large inputs: a report of a long run, and dumps of a gigabyte.
+
+python -m benchmarks.command [--folder DIR]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from rlmetrics import RLTracker
+
+STEPS = 100_000
+GIGABYTE = 10**9
+# A child inherits its parent's peak, but Linux keeps the true one in /proc.
+_MEASURED = """
+import atexit, re, runpy, sys
+atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+runpy.run_module("rlmetrics", run_name="__main__")
+"""
+
+
+def run(*arguments: object) -> tuple[float, float]:
+    """Return the command's seconds and peak megabytes."""
+    start = time.perf_counter()
+    command = [sys.executable, "-c", _MEASURED, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode > 1 or "Traceback" in done.stderr:
+        raise RuntimeError(done.stderr)
+    return time.perf_counter() - start, int(done.stdout.split()[-1]) * 1024 / 1e6
+
+
+def tokens(rows: int, length: int) -> dict[str, torch.Tensor]:
+    sampler = -3 * torch.rand(rows, length)
+    return {
+        "trainer_logprobs": sampler * (1 + 0.02 * torch.randn_like(sampler)),
+        "sampler_logprobs": sampler,
+        "mask": torch.ones(rows, length, dtype=torch.bool),
+        "token_ids": torch.randint(50_000, (rows, length)),
+    }
+
+
+def write_long_run(folder: Path) -> None:
+    """Record 100 steps with eight workers and a fault in every tenth, and repeat their lines."""
+    tracker, by = RLTracker(log_dir=folder), {"worker": [f"w{row % 8}" for row in range(32)]}
+    for step in range(100):
+        batch = tokens(32, 64)
+        batch["trainer_logprobs"] = batch["trainer_logprobs"].roll(int(step % 10 == 9), 1)
+        tracker.record_tokens(prompt_lengths=[9] * 32, generation_mask=batch["mask"], by=by)
+        tracker.record_logprobs(**batch, by=by)
+        tracker.record_rewards(torch.rand(32), group_size=8, by=by)
+        tracker.step()
+    (path,) = folder.glob("rlmetrics/*.steps.jsonl")
+    header, keys, *rows = map(json.loads, path.read_text().splitlines())
+    rows = [row for row in rows if len(row.get("values", ())) == len(keys["keys"])]
+    with path.open("w") as file:
+        print(json.dumps(header), json.dumps(keys), sep="\n", file=file)
+        for step in range(STEPS):
+            print(json.dumps(rows[step % len(rows)] | {"step": step}), file=file)
+
+
+def write_dump(path: Path) -> None:
+    if path.suffix == ".jsonl":
+        batch = tokens(64, 4096)
+        lines = [json.dumps({k: v[row].tolist() for k, v in batch.items()}) for row in range(64)]
+        with path.open("w") as file:
+            while file.tell() < GIGABYTE:
+                print(*lines, sep="\n", file=file)
+        return
+    batch = tokens(GIGABYTE // 17 // 4096, 4096)
+    if path.suffix == ".npz":
+        np.savez(path, allow_pickle=False, **{name: x.numpy() for name, x in batch.items()})
+    elif path.suffix == ".pt":
+        torch.save(batch, path)
+    else:
+        save_file(batch, path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, help="for temporary files")
+    _, imports = run("--version")
+    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name:
+        folder, page = Path(name), Path(name, "report.html")
+        write_long_run(folder)
+        size = sum(path.stat().st_size for path in folder.glob("rlmetrics/*")) / 1e6
+        seconds, _ = run("report", folder, "-o", page)
+        print(
+            f"{STEPS:,} steps, {size:.0f} MB: {seconds:.0f} s, {page.stat().st_size / 1e6:.2f} MB"
+        )
+        for suffix in (".jsonl", ".safetensors", ".npz", ".pt"):
+            write_dump(dump := folder / f"dump{suffix}")
+            seconds, peak = run("diagnose", dump)
+            print(f"1 GB of {suffix}: {seconds:.0f} s, {peak - imports:.0f} MB beyond the imports")
+            dump.unlink()
+
+
+if __name__ == "__main__":
+    main()

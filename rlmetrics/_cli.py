@@ -48,6 +48,8 @@ def main() -> None:
 def report(log_dir: Path, output: Path, tokenizer: str | None) -> None:
     """Write the latest run in LOG_DIR as one HTML file."""
     with _plain_errors():
+        if output.suffix == ".jsonl":
+            raise ValueError(f"{output} is named like a record's file. Give -o another name.")
         record = Record(log_dir)
         loaded = load_tokenizer(tokenizer) if tokenizer else None
         title = record.starts[-1].path.resolve().parent.parent.name
@@ -155,7 +157,11 @@ def _say(text: str, *, err: bool = False) -> None:
 
 
 def _warn(message: object, *_: Any) -> None:
-    tqdm.write(visible(f"Warning: {str(message).removeprefix('rlmetrics: ')}"), sys.stderr)
+    text = visible(f"Warning: {str(message).removeprefix('rlmetrics: ')}")
+    if sys.stderr.isatty():
+        tqdm.write(text, sys.stderr)  # above the bar
+    else:
+        click.echo(text, err=True)
 
 
 @contextmanager
@@ -166,3 +172,5 @@ def _plain_errors() -> Iterator[None]:
             yield
         except (ValueError, OSError) as error:
             raise _CannotRead(visible(error)) from None
+        except Exception as error:  # a traceback would exit with 1, which means a finding
+            raise _CannotRead(visible(f"{type(error).__name__}: {error}")) from None

@@ -57,6 +57,12 @@ def examine(
         raise DumpError(f"{paths[0]}: the masks select no token.")
     if (
         report.evidence
+        and report.evidence.totals["tokens"]
+        and not _has_logprobs(report.evidence.totals)
+    ):
+        raise DumpError(f"{paths[0]}: the mask selects only zeros on both sides. Is it inverted?")
+    if (
+        report.evidence
         and _is_all_zeros(report.evidence.totals)
         and nemo.step_of(paths[0]) is not None
     ):
@@ -73,6 +79,10 @@ def examine(
 
 def _no_time() -> float:
     return 0.0
+
+
+def _has_logprobs(totals: Mapping[str, Any]) -> bool:
+    return bool(totals["sampler_logprob"] or totals["abs_gap"])
 
 
 def _is_all_zeros(totals: Mapping[str, Any]) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from rlmetrics._warnings import warn
+
 PER_TOKEN = (
     *("trainer_logprobs", "sampler_logprobs", "mask", "loss_mask", "generation_mask"),
     *("token_ids", "trainer_entropy"),
@@ -35,6 +37,8 @@ def parse_names(options: Iterable[str]) -> dict[str, str]:
                 f"{', '.join(OURS)}."
             )
         names[ours] = theirs
+    if names.get(PER_TOKEN[0], PER_TOKEN[0]) == names.get(PER_TOKEN[1], PER_TOKEN[1]):
+        raise ValueError("--name makes one field both the trainer's and the sampler's log-probs.")
     return names
 
 
@@ -46,12 +50,20 @@ def choose_fields(found: Collection[str], names: Mapping[str, str], place: str) 
     wanted = [chosen.get(name, name) for name in (*PER_TOKEN[:2], *names)]
     if missing := [repr(name) for name in dict.fromkeys(wanted) if name not in found]:
         listed = ", ".join(f"{name!r:.60}" for name in sorted(found)[:40]) or "none"
+        advice = " Give their names with --name, as in --name trainer_logprobs=old_log_probs."
         raise DumpError(
-            f"{place}: lacks {' and '.join(missing)}. The fields that were found: {listed}. Give "
-            "their names with --name, as in --name trainer_logprobs=old_log_probs."
+            f"{place}: lacks {' and '.join(missing)}. The fields that were found: {listed}."
+            + advice * any(side not in chosen for side in PER_TOKEN[:2])
         )
     if (loss_mask := chosen.pop("loss_mask", None)) is not None:
         chosen.setdefault("mask", loss_mask)
+    if not chosen.keys() & {"mask", "generation_mask"}:
+        unread = [x for x in found if x not in chosen.values() and ("mask" in x or "length" in x)]
+        if unread:
+            warn(
+                f"no mask was read, so any padding is compared too. If one of {unread!r:.200} is "
+                "the mask of the generated tokens, pass it as --name mask=FIELD."
+            )
     return chosen
 
 

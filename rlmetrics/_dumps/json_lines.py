@@ -63,7 +63,8 @@ def _parsed(line: str, place: str, notify: Callable[[str], None]) -> dict[str, A
             else error
         )
         raise DumpError(
-            f"{place}: not valid JSON ({cause}). Each line must hold one sample."
+            f"{place}: not valid JSON ({cause}). Each line must hold one sample. Files of tensors "
+            "must end in .safetensors, .npz or .pt."
         ) from None
     if not isinstance(found, dict) or not found:
         got = "an empty one" if isinstance(found, dict) else f"a {type(found).__name__}"

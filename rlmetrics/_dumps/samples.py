@@ -40,7 +40,7 @@ def batches(
         sample = _read(entries, line, f"{path}, line {line}", names)
         given = sample.logprobs.setdefault("sample_ids", None)
         if given is None:
-            index = entries.get("idx", row) if sample.counts else row
+            index = entries["idx"] if sample.counts and type(entries["idx"]) is int else row
             sample.logprobs["sample_ids"] = f"{id_prefix}{index}" if id_prefix else index
         if held and (
             tokens >= TOKENS_PER_CALL

@@ -6,6 +6,7 @@ Mapped pages count as memory for as long as their file is open, so it is opened 
 import itertools
 import math
 import pickle
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -45,6 +46,9 @@ def batches(
             chosen = choose_fields(found.keys(), names, str(path))
             columns = {ours: found[theirs] for ours, theirs in chosen.items()}
             for share, arguments in _cut(columns, id_prefix):
+                for side in PER_TOKEN[:2]:
+                    if re.search("int|bool", kind := str(getattr(arguments[side], "dtype", ""))):
+                        raise DumpError(f"{path}: {chosen[side]!r} holds {kind}, not log-probs.")
                 yield Batch(str(path), with_axes(arguments))
                 advance(share * size)
     except DumpError:
@@ -52,7 +56,8 @@ def batches(
     except pickle.UnpicklingError:
         raise DumpError(
             f"{path}: it is damaged, or holds objects other than tensors, lists and numbers. Those "
-            "could run code, and are never loaded. Save a dict of tensors."
+            "could run code, and are never loaded. In a .pt, that includes NumPy arrays; in an "
+            ".npz, dicts and ragged lists. Save padded arrays, and each axis as `by.<axis>`."
         ) from None
     except Exception as error:  # each library has errors of its own for a damaged file
         cause = str(error).partition("\n")[0] or type(error).__name__

@@ -52,6 +52,15 @@ class Roster:
         name = POOL if label is None else self.lists[_slices_of(axis)][label]
         return self.lists[_AXES][axis], name
 
+    def changed_names(self) -> dict[str, str]:
+        """The slices that are logged under another name, as `<axis>/<name>`, with their own."""
+        return {
+            f"{self.lists[_AXES][which.axis]}/{name}": str(label)
+            for which, names in self.lists.items()
+            for label, name in (names.items() if which.axis else ())
+            if name != str(label)
+        }
+
     def bound(self, snapshot: Snapshot, *, for_anyone: bool = False) -> Snapshot:
         """Cut what cannot be admitted; with `for_anyone`, only what no other run could admit."""
         kept, marks = {}, []

@@ -2,6 +2,7 @@
 
 import io
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from rlmetrics._diagnosis.profile import EDGES
 from rlmetrics._html.run_history import RunHistory
 from rlmetrics._html.visible import visible
 from rlmetrics._state.fields import Array
+from rlmetrics._timing.timesheet import PAUSED
 
 _POINTS = 300
 _MOST_LINES = 6
@@ -69,9 +71,13 @@ def curves(run: RunHistory) -> Iterator[Chart]:
 def time_chart(seconds: Mapping[str, float]) -> Chart:
     ordered = sorted(seconds.items(), key=lambda item: item[1])[-12:]
     with _axes(0.5 + 0.27 * len(ordered)) as ax:
-        total, spent = sum(seconds.values()), [value for _, value in ordered]
+        total, spent = sum(seconds.values()) - seconds.get(PAUSED, 0), [s for _, s in ordered]
         bars = ax.barh(range(len(spent)), spent, color=_INK)
-        ax.bar_label(bars, [f"{x / total:.0%}, {duration(x)}" for x in spent], padding=4)
+        labels = [
+            f"{duration(s)} more" if name == PAUSED else f"{s / total:.0%}, {duration(s)}"
+            for name, s in ordered
+        ]
+        ax.bar_label(bars, labels, padding=4)
         ax.set_yticks(range(len(spent)), [visible(name)[:24] for name, _ in ordered])
         ax.set(xticks=[], xlim=(0, 1.5 * max(spent)))
         ax.spines["bottom"].set_visible(False)
@@ -132,9 +138,18 @@ def _draw_curves(ax: Axes, run: RunHistory, key: str, is_log: bool) -> None:
         has_band=not lines,
     )
     for (axis, name), colour in zip(lines, _OTHERS, strict=False):
-        colour = _RED if str(blamed.get(axis)) == name else colour
+        label = run.label(axis, name)
+        colour = _RED if str(blamed.get(axis)) == label else colour
         values = run.curves[f"by_{axis}/{name}/{key}"]
-        _line(ax, run.steps, values, is_log, color=colour, label=f" {name[:20]}", linewidth=1)
+        _line(
+            ax,
+            run.steps,
+            values,
+            is_log,
+            color=colour,
+            label=f" {visible(label)[:20]}",
+            linewidth=1,
+        )
     for loop, points in list(run.evaluations.items())[:2] if key == "reward" else ():
         steps, rewards = np.array(points[:: -(-len(points) // 40)]).T
         ax.plot(steps, rewards, "o", markersize=3.5, label=f" {visible(loop)[:20]}")
@@ -149,7 +164,9 @@ def _slice_lines(run: RunHistory, key: str) -> list[tuple[str, str]]:
             axes.setdefault(axis, []).append(name)
     for axis, label in run.alarms[0].slices.items() if run.alarms else ():
         if axis in axes:
-            names = sorted(axes[axis], key=lambda name: name != str(label))[:_MOST_LINES]
+            names = sorted(axes[axis], key=lambda name: run.label(axis, name) != str(label))[
+                :_MOST_LINES
+            ]
             return [(axis, name) for name in sorted(names)]
     few = (a for a, names in axes.items() if 1 < len(names) <= _MOST_LINES and a != "turn")
     return [(axis, name) for axis in list(few)[:1] for name in sorted(axes[axis])]
@@ -194,7 +211,9 @@ def _axes(height: float = 2.5) -> Iterator[Axes]:
     with matplotlib.rc_context(matplotlib.rcParamsDefault), matplotlib.rc_context(_STYLE):
         ax = Figure(figsize=(3.9, height), layout="constrained").subplots()
         ax.set_axisbelow(True)
-        yield ax
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text
+            yield ax
 
 
 def _finished(title: str, ax: Axes) -> Chart:
@@ -205,13 +224,15 @@ def _finished(title: str, ax: Axes) -> Chart:
         low, high = ax.get_ylim()
         ax.yaxis.set_minor_formatter(number if high < 6 * low else NullFormatter())
     if len(labels := ax.get_legend_handles_labels()[1]) > 1:
-        columns = 4 if max(map(len, labels)) < 10 else 2
+        columns = 3 if max(map(len, labels)) < 10 else 2
         spacing = {
             "borderaxespad": 0,
             "handlelength": 1.2,
             "columnspacing": 1,
             "handletextpad": 0.4,
         }
+        assert isinstance(ax.figure, Figure)
+        ax.figure.set_figheight(ax.figure.get_figheight() + 0.22 * -(-len(labels) // columns))
         ax.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=columns, **spacing)
     return Chart(title, _svg(ax))
 

@@ -103,6 +103,8 @@ def _notes(run: RunHistory, record: Record | None) -> Iterator[str]:
         yield f"Steps that are missing from the record: {missing:,}."
     if record and record.damaged_lines:
         yield f"Lines of the record that are cut off or damaged: {record.damaged_lines:,}."
+    if record and record.other_starts:
+        yield f"Other runs or attempts in this folder, not shown: {record.other_starts:,}."
     if refused := run.totals.get("refused_calls"):
         yield f"Calls that were refused for bad input, and are in none of this: {refused:,.0f}."
     if invalid := run.totals.get("invalid_logprob_tokens"):
@@ -113,7 +115,9 @@ def _tables(run: RunHistory) -> Iterator[SliceTable]:
     blamed = {
         (axis, str(label)) for alarm in run.alarms[:3] for axis, label in alarm.slices.items()
     }
-    for axis, rows in run.slices.items():
+    for axis, named in run.slices.items():
+        rows = {run.label(axis, name): row for name, row in named.items()}
+        rows = rows if len(rows) == len(named) else named  # as for 1 beside "1"
         by_size = sorted(rows, key=lambda n: ((axis, n) not in blamed, -rows[n].get("samples", 0)))
         shown = sorted(by_size[:_MOST_ROWS])
         columns = [column for column in COLUMNS if any(column[1] in rows[name] for name in shown)]

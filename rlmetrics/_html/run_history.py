@@ -26,6 +26,7 @@ class Alarm:
 
     finding: Finding  # the first at its highest severity
     step: int  # of that finding
+    loop: str  # empty for training
     steps: list[int] = field(default_factory=list)
 
     @property
@@ -66,6 +67,7 @@ class RunHistory:
             for has_alarm in (False, True)
         }
         self._steps: list[int] = []
+        self._labels: dict[str, str] = {}
         self._pieces: dict[str, list[tuple[int, Array]]] = defaultdict(list)
         self._read(record)
 
@@ -86,6 +88,10 @@ class RunHistory:
                 found.setdefault(axis, {}).setdefault(name, {})[what] = total
         return found
 
+    def label(self, axis: str, name: str) -> str:
+        """A slice's own value, which its keys may spell otherwise."""
+        return str(self._labels.get(f"{axis}/{name}", name))
+
     def _read(self, record: Record) -> None:
         keys: list[str] = []
         chunk: list[list[Any]] = []
@@ -97,7 +103,9 @@ class RunHistory:
                 reward = dict(zip(keys, row["values"], strict=True)).get("reward")
                 if reward is not None:
                     self.evaluations[str(row["loop"])].append((row["step"], reward))
+                self._add_alarms(row)
                 continue
+            self._labels |= row.get("labels") or {}
             chunk.append(row["values"])
             self._steps.append(row["step"])
             if row.get("findings"):
@@ -120,21 +128,25 @@ class RunHistory:
                 start = len(self._steps) - len(chunk)
                 self._pieces[key].append((start, np.array(column, dtype=np.float32)))
 
-    def _add_diagnosis(self, row: dict[str, Any]) -> None:
-        findings = [Finding(**each) for each in row["findings"] if each["cause"] in CAUSES]
-        self.diagnosed_steps += 1
-        self.last_finding = findings[0] if findings else self.last_finding
-        has_alarm = False
+    def _add_alarms(self, row: dict[str, Any]) -> list[Finding]:
+        findings = [Finding(**each) for each in row.get("findings", ()) if each["cause"] in CAUSES]
+        step, loop = row["step"], str(row.get("loop", ""))
         for finding in findings:
             if finding.severity == "ok":
                 continue
-            has_alarm |= finding.cause != "stale"
-            key = (finding.cause, *sorted(slices_of(finding).items()))
-            alarm = self._alarms.setdefault(key, Alarm(finding, row["step"]))
+            key = (loop, finding.cause, *sorted(slices_of(finding).items()))
+            alarm = self._alarms.setdefault(key, Alarm(finding, step, loop))
             if SEVERITIES.index(finding.severity) > SEVERITIES.index(alarm.finding.severity):
-                alarm.finding, alarm.step = finding, row["step"]
-            if alarm.steps[-1:] != [row["step"]]:
-                alarm.steps.append(row["step"])
+                alarm.finding, alarm.step = finding, step
+            if alarm.steps[-1:] != [step]:
+                alarm.steps.append(step)
+        return findings
+
+    def _add_diagnosis(self, row: dict[str, Any]) -> None:
+        findings = self._add_alarms(row)
+        self.diagnosed_steps += 1
+        self.last_finding = findings[0] if findings else self.last_finding
+        has_alarm = any(each.severity != "ok" and each.cause != "stale" for each in findings)
         for name, added in (row.get("profile") or {}).items():
             for sums, values in zip(self._profiles.get((name, has_alarm), ()), added, strict=False):
                 for index, value in enumerate(values):

@@ -54,6 +54,8 @@ def verdict_of(finding: Finding) -> Verdict:
 
 def _when(alarm: Alarm, run: RunHistory) -> str:
     first, last, count = alarm.steps[0], alarm.steps[-1], len(alarm.steps)
+    if alarm.loop:
+        return f"In {count:,} of the rounds of {alarm.loop}, first after step {first:,}."
     if len(run.steps) == 1:
         return ""
     if count == run.diagnosed_steps > 1:

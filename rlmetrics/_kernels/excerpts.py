@@ -78,4 +78,4 @@ def _sizes(trainer: Tensor, sampler: Tensor, mask: Tensor) -> Tensor:
 
 
 def _half_bits(logprobs: Tensor) -> Tensor:
-    return logprobs.clamp(max=0).half().view(torch.int16).long() & 0x7FFF
+    return logprobs.half().clamp(max=0).view(torch.int16).long() & 0x7FFF

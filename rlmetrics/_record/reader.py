@@ -1,5 +1,7 @@
 """Finds a run's record, follows it back through its resumes, and reads it line by line."""
 
+import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,12 +28,19 @@ class Start:
     def first_step(self) -> int:
         return int(self.header["first_step"])
 
+    @property
+    def is_training(self) -> bool:
+        settings = self.header.get("settings")
+        prefix = str(settings.get("prefix")) if isinstance(settings, dict) else ""
+        return not re.search(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", prefix)
+
 
 class Record:
     """The latest run in a folder. Of steps that a resume repeated, it has the last attempt.
 
     Attributes:
         damaged_lines: How many of the lines read so far had to be left out.
+        other_starts: How many in the same folder are of other runs, or were abandoned.
     """
 
     def __init__(self, log_dir: Path) -> None:
@@ -39,6 +48,8 @@ class Record:
         while self.starts[0].first_step and (earlier := _start_before(self.starts[0])):
             self.starts.insert(0, earlier)
         self.damaged_lines = 0
+        in_folder = set(self.starts[-1].path.parent.glob(f"*{STEPS_SUFFIX}"))
+        self.other_starts = len(in_folder - {start.path for start in self.starts})
 
     def rows(self) -> Iterator[tuple[list[str], dict[str, Any]]]:
         """Yield each row with its keys' names, which are one object until they change."""
@@ -102,11 +113,13 @@ def _starts_in(folder: Path, pattern: str = "") -> Iterator[Start]:
 def _latest_start(log_dir: Path) -> Start:
     # Lightning's loggers put a name and a version below the folder that they are given.
     for pattern in (f"{FOLDER}/", "", f"*/{FOLDER}/", f"*/*/{FOLDER}/"):
-        if start := next(_starts_in(log_dir, pattern), None):
-            return start
+        starts = _starts_in(log_dir, pattern)
+        if latest := next(starts, None):
+            # A second tracker, as for validation, may have begun to write after training's did.
+            return next((s for s in itertools.chain([latest], starts) if s.is_training), latest)
     raise RecordError(
         f"{log_dir} holds no run record that can be read. A tracker writes one if it is given "
-        "`log_dir`, and the callback beside a CSV or TensorBoard logger's files."
+        "`log_dir`, and the callback during a fit, beside a CSV or TensorBoard logger's files."
     )
 
 

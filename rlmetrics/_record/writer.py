@@ -49,6 +49,7 @@ class RecordWriter:
         self._keys: dict[str, None] = {}
         self._keys_written = self._token_bytes = 0
         self._is_begun = False
+        self._labels: Mapping[str, str] = {}
         self._alarms: set[str] = set()
         self._onsets: Counter[str] = Counter()
 
@@ -65,6 +66,12 @@ class RecordWriter:
         lines.append({**row, "values": [values.get(key) for key in self._keys]})
         self._append(STEPS_SUFFIX, "".join(map(_line, lines)), after_failure=not is_begun)
         self._is_begun, self._keys_written = True, len(self._keys)
+
+    def new_labels(self, labels: Mapping[str, str]) -> dict[str, str]:
+        """Those that no row has had yet."""
+        known = self._labels if self._is_begun else {}
+        self._labels = labels
+        return {name: label for name, label in labels.items() if name not in known}
 
     def is_news(self, alarms: Sequence[str]) -> bool:
         """Whether one of a step's alarms begins. One that flickers counts ever more rarely."""

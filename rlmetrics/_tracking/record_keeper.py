@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rlmetrics._diagnosis.profile import gap_profile
-from rlmetrics._diagnosis.result import alarm_of
+from rlmetrics._diagnosis.result import Finding, alarm_of
 from rlmetrics._families.values import Values
 from rlmetrics._record import SUM
 from rlmetrics._record.writer import RecordWriter
@@ -49,8 +49,7 @@ class RecordKeeper:
 
     def add_evaluation(self, loop: str, report: Report, totals: RunTotals) -> None:
         if self._writer is not None:
-            row = {"step": totals.steps - 1, "loop": loop}
-            self._harmless(self._writer.write_row, row, report.values)
+            self._harmless(_write_evaluation, self._writer, loop, report, totals)
 
     def _harmless(self, write: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -66,7 +65,9 @@ class RecordKeeper:
 def _write_step(writer: RecordWriter, report: Report, values: Values, totals: RunTotals) -> None:
     step = totals.steps - 1
     row: dict[str, Any] = {"step": step, "seconds": totals.step_seconds}
-    findings = report.diagnosis.findings if report.worst_severity is not None else ()
+    if labels := writer.new_labels(report.roster.changed_names()):
+        row["labels"] = labels
+    findings = _findings(report)
     if findings and report.evidence:
         row["findings"] = [vars(finding) for finding in findings]
         row["profile"] = gap_profile(report.evidence.tokens)
@@ -74,6 +75,15 @@ def _write_step(writer: RecordWriter, report: Report, values: Values, totals: Ru
     if findings and writer.is_news([alarm_of(f) for f in findings if f.severity != "ok"]):
         worst = [asdict(token) for token in report.diagnosis.worst]
         writer.write_tokens({"step": step, "worst": worst, "excerpts": report.reading.excerpts()})
+
+
+def _write_evaluation(writer: RecordWriter, loop: str, report: Report, totals: RunTotals) -> None:
+    findings = [vars(finding) for finding in _findings(report)]
+    writer.write_row({"step": totals.steps - 1, "loop": loop, "findings": findings}, report.values)
+
+
+def _findings(report: Report) -> tuple[Finding, ...]:
+    return () if report.worst_severity is None else report.diagnosis.findings
 
 
 def _slice_sums(report: Report) -> Mapping[str, float]:

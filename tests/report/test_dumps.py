@@ -226,3 +226,21 @@ def test_the_module_is_the_command(tmp_path):
     assert run_python("-m", "rlmetrics", "diagnose", tmp_path / "a.safetensors").startswith(
         "noise (ok)"
     )
+
+
+def test_a_mask_that_is_inverted_or_not_read_is_pointed_out(batch):
+    mask = batch.pop("mask")
+    sides = {name: batch[name] * mask for name in ("trainer_logprobs", "sampler_logprobs")}
+    torch.save(sides | {"mask": ~mask}, "a.pt")
+    assert "inverted" in refusal("a.pt")
+    torch.save(sides | {"response_mask": mask}, "a.pt")
+    assert "['response_mask']" in command("diagnose", "a.pt").stderr
+
+
+def test_narrow_floats_are_read_and_integers_refused(batch):
+    torch.save(
+        batch | {"trainer_logprobs": batch["trainer_logprobs"].to(torch.float8_e4m3fn)}, "a.pt"
+    )
+    assert diagnosed("a.pt")["cause"] == "temperature"
+    torch.save(batch | {"trainer_logprobs": batch["token_ids"]}, "a.pt")
+    assert "torch.int64, not log-probs" in refusal("a.pt")

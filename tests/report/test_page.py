@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 from rlmetrics import RLTracker
+from rlmetrics.callbacks import RLMetricsCallback
 from tests.support.browser import browser, open_page
+from tests.support.fitting import Scripted, fit
 from tests.support.ranks import ROOT
 from tests.support.runs import command, page_of, take_steps, text_of
 from tests.support.tiny_model import save_tiny_model
@@ -106,3 +108,22 @@ def test_in_a_browser_it_asks_for_nothing_and_names_stay_text(tmp_path):
     assert {url for url in asked if not url.startswith(("data:", "chrome:"))} == {
         (tmp_path / "report.html").as_uri()
     }
+
+
+def test_a_fault_in_validation_alone_is_the_verdict(tmp_path):
+    def step(module, shift):
+        batch = simulated()
+        batch["trainer_logprobs"] = batch["trainer_logprobs"].roll(shift, 1)
+        return batch | {"generation_mask": batch["mask"], "prompt_lengths": [1] * 16}
+
+    fit([0, 0], RLMetricsCallback(log_dir=tmp_path), module=Scripted(step), val=[[1]])
+    assert "off by one token In 1 of the rounds of val, first after step 1" in text_of(
+        page_of(tmp_path)
+    )
+
+
+def test_a_second_tracker_does_not_hide_training_and_slices_keep_their_names(tmp_path):
+    take_steps(RLTracker(log_dir=tmp_path), range(2), faulty=[1], names=("a/b", "数学"))
+    take_steps(RLTracker(log_dir=tmp_path, prefix="val/"), range(1))
+    text = text_of(page_of(tmp_path))
+    assert all(x in text for x in ("(worker 数学)", "a/b 24 48.0", "数学 8 48.0", "not shown: 1."))

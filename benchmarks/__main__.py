@@ -10,10 +10,8 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import callback, recording, reporting
+from benchmarks import callback, recording, reporting, shares, small_calls
 from benchmarks.measure import quieten
-
-PARTS = ("mismatch", "masks", "logits", "scaling", "operators", "report", "callback", "model")
 
 
 def benchmarks(device: str) -> dict[str, list[Callable[[], None]]]:
@@ -28,22 +26,31 @@ def benchmarks(device: str) -> dict[str, list[Callable[[], None]]]:
         "logits": [lambda: recording.logits(device)],
         "scaling": [lambda: recording.scaling(device)],
         "operators": [recording.operators],
-        "report": [lambda: reporting.two_ranks(device)] * has_two + [reporting.many_ranks],
+        "calls": [
+            lambda: small_calls.logprobs(device),
+            lambda: small_calls.policy(device),
+            small_calls.python_numbers,
+        ],
+        "slices": [lambda: recording.slices(device)],
+        "report": [lambda: reporting.two_ranks(device)] * has_two,
+        "ranks": [reporting.many_ranks, lambda: reporting.many_ranks(slices=20, own_values=10)],
         "callback": [lambda: callback.per_step(device), lambda: callback.profile(device)],
-        "model": [lambda: callback.share_of_a_real_step(device)],
+        "agentic": [lambda: shares.agentic(device)],
+        "model": [lambda: shares.hugging_face(device)],
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    known = list(benchmarks("cpu"))
+    parser.add_argument("--only", nargs="+", choices=known, default=known)
     parts = parser.parse_args().only
     if os.environ.get("MALLOC_MMAP_MAX_") != "0":
         print("The allocator returns freed memory, so the peers look slower than they are.")
     quieten()
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
         name = torch.cuda.get_device_name() if device == "cuda" else platform.machine() + " CPU"
-        print(f"\n{name}, torch {torch.__version__}\n\n| Work | Result | Target |\n|---|---|---|")
+        print(f"\n{name}, torch {torch.__version__}\n\n| Work | Result |\n|---|---|")
         for part in parts:
             for benchmark in benchmarks(device)[part]:
                 torch.manual_seed(0)

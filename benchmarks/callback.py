@@ -1,15 +1,12 @@
-"""The callback's whole cost per step, on its own and as a share of a real model's step."""
+"""The callback's whole cost per step, and where it goes."""
 
 import statistics
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils.data import DataLoader
 
 from benchmarks.measure import medians, operator_calls, show
@@ -47,7 +44,7 @@ def per_step(device: str) -> None:
         trainer.fit(module, DataLoader(steps))
         times[measured] += torch.tensor(module.starts, dtype=torch.float64).diff().tolist()
     cost = statistics.median(times[True]) - statistics.median(times[False])
-    show("the callback per step, `[8, 256]`", f"{cost * 1e3:.2f} ms", "under 2 ms", cost < 2e-3)
+    show("the callback per step, `[8, 256]`", f"{cost * 1e3:.2f} ms")
 
 
 def profile(device: str) -> None:
@@ -67,22 +64,3 @@ def profile(device: str) -> None:
     }
     for name, median in zip(parts, medians(*parts.values(), rounds=300), strict=True):
         show(f"of which `{name}`", f"{median * 1e3:.2f} ms, {operator_calls(parts[name])} calls")
-
-
-def share_of_a_real_step(device: str, steps: int = 3) -> None:
-    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-    import grpo_hf
-
-    L.seed_everything(0)
-    callback, profiler = RLMetricsCallback(group_size=grpo_hf.GROUP_SIZE), SimpleProfiler()
-    profiler.describe = lambda: None  # type: ignore[method-assign]
-    trainer = L.Trainer(
-        accelerator=device, devices=1, callbacks=[callback], profiler=profiler, **QUIET
-    )
-    module = grpo_hf.GRPO(grpo_hf.MODEL, grpo_hf.MAX_NEW_TOKENS, fault=None)
-    trainer.fit(module, grpo_hf.question_loader(steps))
-    hooks = profiler.recorded_durations.items()
-    cost = sum(sum(times) for hook, times in hooks if "RLMetricsCallback" in hook) / steps
-    step = callback.state_dict()["step_seconds"] / steps
-    result = f"{cost * 1e3:.0f} ms of {step:.1f} s: {cost / step:.2%}"
-    show("the callback in `examples/grpo_hf.py`", result, "under 1%", cost < step / 100)

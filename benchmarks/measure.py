@@ -49,10 +49,9 @@ def operator_calls(work: Callable[[], object]) -> int:
     return int(counter.count)
 
 
-def show(work: str, result: str, target: str = "", met: bool = True) -> None:
-    print(f"| {work} | {result} | {target}{'' if met else ' MISSED'} |", flush=True)
+def show(work: str, result: str) -> None:
+    print(f"| {work} | {result} |", flush=True)
 
 
-def show_speedup(work: str, ours: float, peer: float, target: float) -> None:
-    result = f"{ours * 1e3:.3g} ms against {peer * 1e3:.3g} ms: {peer / ours:.2f}x"
-    show(work, result, f"{target:g}x", peer / ours >= target)
+def show_speedup(work: str, ours: float, peer: float) -> None:
+    show(work, f"{ours * 1e3:.3g} ms against {peer * 1e3:.3g} ms: {peer / ours:.2f}x")

@@ -57,3 +57,13 @@ def nemo_metrics(trainer: Tensor, sampler: Tensor, mask: Tensor) -> dict[str, fl
         "js_divergence_error": mean(k3(trainer - mixture) + k3(sampler - mixture)) / 2,
         "sampling_importance_ratio": mean(ratio),
     }
+
+
+def mismatch_peer() -> Callable[..., None]:
+    verl = verl_metrics()
+
+    def both(trainer_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor, **_: Any) -> None:
+        verl(trainer_logprobs, sampler_logprobs, mask)
+        nemo_metrics(trainer_logprobs, sampler_logprobs, mask)
+
+    return both

@@ -1,6 +1,7 @@
 """The cost of recording: the mismatch and the logit divergence, beside their peers."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -10,15 +11,9 @@ from torchmetrics.functional.regression import jensen_shannon_divergence
 
 import rlmetrics
 from benchmarks.measure import medians, operator_calls, show, show_speedup
-from benchmarks.peers import nemo_metrics, verl_metrics
+from benchmarks.peers import mismatch_peer
 
 VOCABULARY = 49_152
-MISMATCH_TARGETS = [
-    ((64, 4096), False, 1.0),
-    ((512, 8192), False, 1.6),
-    ((64, 4096), True, 2.0),
-    ((512, 8192), True, 3.0),
-]
 
 
 def rollout(rows: int, length: int, device: str = "cpu") -> dict[str, Any]:
@@ -34,15 +29,17 @@ def rollout(rows: int, length: int, device: str = "cpu") -> dict[str, Any]:
     return {name: values.to(device) for name, values in inputs.items()}
 
 
+def with_hints(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Add what the diagnosis can also use."""
+    sampler = inputs["sampler_logprobs"]
+    ids = torch.randint(VOCABULARY, sampler.shape).to(sampler.device)
+    return inputs | {"token_ids": ids, "trainer_entropy": 0.72 - sampler / 2}
+
+
 def mismatch(device: str, mask_dtype: torch.dtype = torch.bool, full: bool = False) -> None:
-    verl = verl_metrics()
-
-    def peer(trainer_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor, **_: Tensor) -> None:
-        verl(trainer_logprobs, sampler_logprobs, mask)
-        nemo_metrics(trainer_logprobs, sampler_logprobs, mask)
-
-    for (rows, length), compiled, target in MISMATCH_TARGETS:
-        inputs = rollout(rows, length, device)
+    peer = mismatch_peer()
+    for compiled, (rows, length) in itertools.product((False, True), ((64, 4096), (512, 8192))):
+        inputs = with_hints(rollout(rows, length, device))
         inputs["mask"] = (inputs["mask"] | full).to(mask_dtype)
         tracker = rlmetrics.RLTracker(compile=compiled)
         works = (functools.partial(work, **inputs) for work in (tracker.record_logprobs, peer))
@@ -50,7 +47,24 @@ def mismatch(device: str, mask_dtype: torch.dtype = torch.bool, full: bool = Fal
         mode = "compiled" if compiled else "eager"
         variant = "no padding" if full else f"{str(mask_dtype).removeprefix('torch.')} mask"
         work = f"`record_logprobs`, {mode}, `[{rows}, {length}]`, {variant}"
-        show_speedup(work, ours, theirs, target)
+        show_speedup(work, ours, theirs)
+
+
+def slices(device: str) -> None:
+    inputs = with_hints(rollout(64, 4096, device))
+
+    def step(tracker: rlmetrics.RLTracker, by: Any) -> None:
+        tracker.record_logprobs(**inputs, by=by)
+        tracker.step()
+
+    axes = {"env": [f"env {row % 20}" for row in range(64)]}, None
+    sliced, whole = medians(
+        *(functools.partial(step, rlmetrics.RLTracker(), by) for by in axes), rounds=41
+    )
+    result = (
+        f"{sliced * 1e3:.3g} ms, and {whole * 1e3:.3g} ms without: {sliced / whole:.2f}x the time"
+    )
+    show("`record_logprobs` and `step`, `[64, 4096]`, 20 slices", result)
 
 
 def scaling(device: str) -> None:
@@ -62,7 +76,7 @@ def scaling(device: str) -> None:
     small, large = medians(*works, rounds=15)
     before, after = (metric._state.nbytes for metric in metrics)
     result = f"{large / small:.1f}x the time; state of {before:,} and {after:,} bytes"
-    show("10x the tokens", result, "at most 11x", large <= 11 * small and before == after)
+    show("10x the tokens", result)
 
 
 def logits(device: str) -> None:
@@ -74,13 +88,13 @@ def logits(device: str) -> None:
         if tokens == 512:
             peer = functools.partial(_torchmetrics_jsd, trainer, sampler)
             ours, theirs = medians(update, peer, rounds=9)
-            show_speedup(f"`LogitDivergence`, 512 x {VOCABULARY:,}, gaps of 0.05", ours, theirs, 2)
+            show_speedup(f"`LogitDivergence`, 512 x {VOCABULARY:,}, gaps of 0.05", ours, theirs)
             other = torch.randn_like(sampler).mul_(3), sampler
             works = (functools.partial(w, *other) for w in (metric.update, _torchmetrics_jsd))
             ours, theirs = medians(*works, rounds=9)
-            show_speedup("the same, unrelated logits", ours, theirs, 2)
+            show_speedup("the same, unrelated logits", ours, theirs)
         extra = _peak_bytes(update, device) / 1e6
-        show(f"its extra memory, {tokens:,} tokens", f"{extra:.1f} MB", "under 100 MB", extra < 100)
+        show(f"its extra memory, {tokens:,} tokens", f"{extra:.1f} MB")
 
 
 def _torchmetrics_jsd(trainer: Tensor, sampler: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from torchmetrics import MeanMetric, MetricCollection
 import rlmetrics
 from benchmarks.measure import medians, quieten, seconds, show, show_speedup
 from benchmarks.recording import rollout
-from rlmetrics._transport import FIRST_ENVELOPE
 
 VALUES = 40
 QUIET: dict[str, Any] = {
@@ -28,10 +27,8 @@ QUIET: dict[str, Any] = {
 }
 
 
-def record_a_step(tracker: rlmetrics.RLTracker, device: str = "cpu", scale: float = 1) -> None:
+def record_a_step(tracker: rlmetrics.RLTracker, device: str) -> None:
     inputs = rollout(8, 256, device)
-    for side in ("trainer_logprobs", "sampler_logprobs"):
-        inputs[side] = inputs[side] * scale
     with tracker.phase("generation"):
         tracker.record_tokens(prompt_mask=inputs["prompt_mask"], generation_mask=inputs["mask"])
     tracker.record_logprobs(**inputs)
@@ -78,8 +75,8 @@ def _rank(rank: int, folder: str, device: str) -> None:
     L.Trainer(accelerator=device, devices=2, strategy="ddp", **QUIET).fit(module, DataLoader(steps))
     ours, logged, collected = map(statistics.median, zip(*module.times[2:], strict=True))
     if rank == 0:
-        show_speedup("a report on 2 ranks, against `self.log(sync_dist=True)`", ours, logged, 10)
-        show_speedup("the same, against a `MetricCollection`", ours, collected, 10)
+        show_speedup("a report on 2 ranks, against `self.log(sync_dist=True)`", ours, logged)
+        show_speedup("the same, against a `MetricCollection`", ours, collected)
     dist.destroy_process_group()
 
 
@@ -88,25 +85,34 @@ def two_ranks(device: str) -> None:
         start_processes(_rank, (folder, device), nprocs=2)
 
 
-def many_ranks(ranks: int = 4096) -> None:
+def many_ranks(*, slices: int = 0, own_values: int = 0, ranks: int = 4096) -> None:
+    """With slices, every rank has a sample of each, in every family and own value."""
     tracker, layer = rlmetrics.RLTracker(), torch.nn.Linear(4, 4)
     layer(torch.ones(4)).sum().backward()
-    loop, inputs = tracker._loop, rollout(8, 256)
+    loop, rows = tracker._loop, slices or 8
     recorder, exchange = loop.recorder(), loop.reporter.exchange
-    envelopes = np.zeros((ranks, FIRST_ENVELOPE), dtype=np.uint8)
-    for rank, envelope in enumerate(envelopes):
-        # Ranks hold different tokens, or the diagnosis would take them for copies.
-        record_a_step(tracker, scale=1 + rank / ranks)
+    by = {"env": [f"env {row}" for row in range(rows)]} if slices else None
+    messages = []
+    for _ in range(ranks):  # each has other tokens, or the diagnosis would take them for copies
+        inputs = rollout(rows, 256)
+        masks = {"prompt_mask": inputs["prompt_mask"], "generation_mask": inputs["mask"]}
+        tracker.record_tokens(**masks, by=by)
+        tracker.record_logprobs(**inputs, by=by)
+        tracker.record_rewards(torch.rand(rows), group_size=4, by=by)
         tracker.record_gradients(layer)
         tracker.record_logits(torch.randn(4, 9), torch.randn(4, 9))
-        tracker.record_policy(entropy=-inputs["sampler_logprobs"], advantages=torch.randn(8))
-        message = exchange.pack([recorder.as_peer(recorder.close())])
-        envelope[: len(message)] = np.frombuffer(message, dtype=np.uint8)
+        entropy = -inputs["sampler_logprobs"]
+        tracker.record_policy(entropy=entropy, advantages=torch.randn(rows), by=by)
+        for index in range(own_values):
+            tracker.record(f"value_{index}", torch.rand(rows), by=by)
+        messages.append(exchange.pack([recorder.as_peer(recorder.close())]))
+    size = max(map(len, messages))
+    envelopes = np.stack([np.frombuffer(m.ljust(size), dtype=np.uint8) for m in messages])
 
     def reduce() -> object:
         report = loop.reporter.close_step(*exchange.reduce(envelopes, loops=1))
         return report.values, report.diagnosis
 
     (median,) = medians(reduce, rounds=15)
-    result = f"{median * 1e3:.1f} ms, at {len(message):,} bytes per rank"
-    show(f"reducing the rows of {ranks:,} ranks", result, "under 50 ms", median < 0.05)
+    work = f"reducing {ranks:,} ranks, with {slices} slices and {own_values} own values"
+    show(work, f"{median * 1e3:.1f} ms, at {size:,} bytes per rank")

@@ -1,6 +1,7 @@
 """Which device sums a tensor, and how the tensor gets there."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -52,3 +53,8 @@ def current_stream(device: torch.device) -> Any:
     if device.type not in _STREAMED:
         return None
     return getattr(torch, device.type).current_stream(device)
+
+
+def on_stream(device: torch.device, stream: Any) -> AbstractContextManager[Any]:
+    """Queue the calling thread's work on a stream that `current_stream` gave to any thread."""
+    return nullcontext() if stream is None else getattr(torch, device.type).stream(stream)

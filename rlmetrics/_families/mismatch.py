@@ -76,7 +76,9 @@ class MismatchFamily(Family):
         token_ids: Data | None = None,
         trainer_entropy: Data | None = None,
         sample_ids: Any = None,
+        pack_places: Tensor | None = None,
     ) -> Measurement:
+        """`pack_places` is for packs that were joined; see `sample_flags`."""
         batch = read_logprobs(
             trainer_logprobs,
             sampler_logprobs,
@@ -119,9 +121,11 @@ class MismatchFamily(Family):
             )
             counts, checksums = added.per_sample["selected"], added.per_sample["checksum"]
             lag = None if batch.lags is None else batch.lags.mean.where(batch.lags.known, -1)
-            flags = sample_flags(
-                counts, padded, lag, is_pack=cu_seqlens is not None and samples.count > 1
-            )
+            if pack_places is None and cu_seqlens is not None and samples.count > 1:
+                pack_places = torch.arange(1, samples.count + 1, device=samples.device).clamp_(
+                    max=2
+                )
+            flags = sample_flags(counts, padded, lag, pack_places)
             places = facts, tiles, added.largest_per_tile, samples.segments, samples.spans
             worst, around = worst_tokens(*places), excerpts(*places)
             found |= added.whole | {

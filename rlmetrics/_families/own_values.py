@@ -16,7 +16,7 @@ from rlmetrics._devices import common_device, move
 from rlmetrics._families.base import SKETCH, Family, Tables, main_layout, sums
 from rlmetrics._families.values import Amount, Concern, Count, Values, extreme, mean_and_std
 from rlmetrics._inputs.convert import Data, to_tensor
-from rlmetrics._inputs.own_values import read_values
+from rlmetrics._inputs.own_values import Weights, read_values
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._inputs.slices import Slices
 from rlmetrics._inputs.tokens import TokenBatch
@@ -97,7 +97,7 @@ class OwnFamily(Family):
         values: Data | float | None,
         mask: Data | None = None,
         *,
-        weight: float | Tensor | None = None,
+        weight: float | Tensor | Weights | None = None,
         by: Any = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
@@ -174,18 +174,20 @@ class OwnFamily(Family):
         return self.key if stat == "mean" else f"{self.key}_{stat}"
 
     def _weighted(self, batch: TokenBatch, weight: Any, by: Any) -> Measurement:
-        amount = to_tensor("weight", weight)
-        if self.stats != ("mean",) or batch.mask.numel() != 1 or amount.numel() != 1:
+        are_joined = isinstance(weight, Weights)
+        amount = to_tensor("weight", weight.weights if are_joined else weight)
+        size = len(amount) if are_joined else 1
+        if self.stats != ("mean",) or batch.mask.numel() != size or amount.numel() != size:
             raise ValueError(
                 "`weight` is one number, and goes with one value and with the mean alone. Got "
                 f"{amount.numel()} for {batch.mask.numel()} values, and stats={self.stats}. For "
                 "other stats, pass the values themselves with a mask."
             )
         device = common_device([batch.mask, amount])
-        samples = Samples("values", (1,), device)
+        samples = Samples("values", (size,), device)
         samples.faults = {name: move(fault, device) for name, fault in batch.samples.faults.items()}
         value, selected, amount = (
-            move(x, device).reshape(1) for x in (batch.values["values"], batch.mask, amount)
+            move(x, device).reshape(size) for x in (batch.values["values"], batch.mask, amount)
         )
         samples.require("weight", (amount >= 0) & (amount < math.inf))
         selected = selected & (amount > 0)  # the mean of an empty micro-batch is NaN, and no fault

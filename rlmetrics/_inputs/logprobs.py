@@ -95,19 +95,19 @@ def _lag_rows(policy_lag: Any) -> Rows:
 
 def _per_sample_lags(lag: Tensor, samples: Samples) -> Lags:
     lag = samples.vector("policy_lag", lag.expand(samples.count) if lag.ndim == 0 else lag).double()
-    samples.require("policy_lag", ~_is_bad(lag))
+    samples.require("policy_lag", ~is_bad_lag(lag))
     known = samples.keep & (lag == lag)
     return Lags(known, lag.where(known, 0), lag.where(known, -math.inf))
 
 
 def _per_token_lags(lag: Tensor, selected: Tensor, samples: Samples) -> Lags:
     lag = lag.double()
-    samples.refuse_if("policy_lag", (_is_bad(lag) & selected).any())
+    samples.refuse_if("policy_lag", (is_bad_lag(lag) & selected).any())
     known = selected & (lag == lag)
     count, mean, _ = samples.moments(lag, known).unbind(-1)
     return Lags(count > 0, mean, samples.largest(lag, known), (lag, known))
 
 
-def _is_bad(lag: Tensor) -> Tensor:
+def is_bad_lag(lag: Tensor) -> Tensor:
     """NaN is no fault: it is an unknown lag."""
     return torch.logical_or(lag < 0, lag == math.inf)

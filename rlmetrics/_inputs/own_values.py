@@ -1,6 +1,6 @@
 """A user's own values: one number, one per sample, or one per token."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,12 @@ from rlmetrics._inputs.tokens import TokenBatch, read_tokens
 
 # Takes the place of `None` in a list, which must stay apart from NaN: only that is invalid.
 _MISSING = -1.2345678901234567e308
+
+
+class Weights(NamedTuple):
+    """One for each value, from calls that were joined."""
+
+    weights: list[float]
 
 
 def form_of(values: Any, cu_seqlens: Any) -> Literal["scalar", "per sample", "per token"]:

@@ -42,15 +42,17 @@ class TokenFacts(NamedTuple):
 
 
 def sample_flags(
-    like: Tensor, padded: Tensor | None, lag: Tensor | None, *, is_pack: bool
+    like: Tensor, padded: Tensor | None, lag: Tensor | None, pack_places: Tensor | None
 ) -> Tensor:
-    """Each sample's low bits of the key. In each part, 0 is unknown, as for a negative lag."""
+    """Each sample's low bits of the key. In each part, 0 is unknown, as for a negative lag.
+
+    A place in a pack is 1 for its first sample, and 2 for the others.
+    """
     flags = torch.zeros_like(like, dtype=torch.int64)
     if padded is not None:
         flags.add_(padded + 1, alpha=32)
-    if is_pack:
-        flags += 8
-        flags[1:] += 8
+    if pack_places is not None:
+        flags.add_(pack_places, alpha=8)
     if lag is not None:
         flags += lag.ceil().clamp_(-1, 6).long() + 1
     return flags

@@ -80,12 +80,9 @@ class Measurement(NamedTuple):
         if self.device.type == "cpu":  # where looking costs no wait
             faults = {name: fault for name, fault in self.faults.items() if fault}
             return Measurement(self.device, () if faults else self.parts, faults)
-        refused = self.is_refused()
+        refused = torch.stack(list(self.faults.values())).any()
         parts = [
             part._replace(rows=part.layout.empty(self.device).where(refused, part.rows))
             for part in self.parts
         ]
         return Measurement(self.device, parts, self.faults)
-
-    def is_refused(self) -> Tensor:
-        return torch.stack(list(self.faults.values())).any()

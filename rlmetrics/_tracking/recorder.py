@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from rlmetrics import _checks, _transport
 from rlmetrics._compile import never_traced
 from rlmetrics._families.base import Family
@@ -20,6 +22,8 @@ from rlmetrics._families.tokens import (
 )
 from rlmetrics._families.workers import WORKERS
 from rlmetrics._inputs.faults import RefusedInputError
+from rlmetrics._inputs.joining import join
+from rlmetrics._inputs.small_calls import SmallCall, recognise
 from rlmetrics._locks import Lock
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import TableName
@@ -27,6 +31,7 @@ from rlmetrics._timing.accelerator import peak_memory
 from rlmetrics._timing.stopwatch import Stopwatch
 from rlmetrics._timing.timesheet import Lap
 from rlmetrics._tracking import refusals
+from rlmetrics._tracking.batching import Batches
 from rlmetrics._tracking.handover import Handover, without_unnamed
 from rlmetrics._tracking.naming import Naming
 from rlmetrics._tracking.pending import Pending
@@ -76,8 +81,13 @@ class Recorder:
         self._calls: Counter[str] = Counter()
         self._calls_by_thread: dict[int, Counter[str]] = defaultdict(Counter)
         self._pending, self._merged = Pending(self._bound), Pending(self._bound)
+        self._batches = Batches(self._measure_joined)
         self._lock = Lock()  # of the counts and the causes
         self._causes_sent: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()
+        return vars(self)
 
     @property
     def calls(self) -> Counter[str]:
@@ -105,15 +115,26 @@ class Recorder:
         self, name: str, arguments: Mapping[str, Any], names: Mapping[str, str] | None = None
     ) -> None:
         """Like `record`, but what is wrong at the call is always raised."""
+        small = recognise(name, arguments)
+        key = small and (name, small.kind, *(names or {}).items())
+        if small and (family := self._batches.hold(key, small)):
+            self._count([family.name])
+            return
         arguments = dict(arguments)
         family = self._choose_family(name, arguments)
-        kind = OWN if name == OWN else family.name
         with family.without_autograd():
             measurement = family.measure(**arguments).screened()
-            faults = refusals.fault_parts(kind, measurement, names or {})
+            faults = refusals.fault_parts(_counted_as(family), measurement.faults, names or {})
             self._pending.add([*measurement.parts, *faults])
         if measurement.parts or measurement.faults:
             self._count([family.name])
+        if small:
+            self._batches.admit(key, small, family, names)
+
+    @never_traced
+    def flush(self) -> None:
+        """Measure the small calls that have been held back. It does not wait for the device."""
+        self._batches.flush()
 
     def record_time(self, phase: str, seconds: Any) -> None:
         try:
@@ -140,10 +161,7 @@ class Recorder:
             error.args = (refusals.in_users_words(str(error), names),)
         if self.strict:
             raise error
-        message = str(error)
-        if not isinstance(error, TypeError | ValueError):
-            message = f"Recording failed with {type(error).__name__}: {message}".splitlines()[0]
-        self.notify(refusals.with_outcome(message), calls)
+        self.notify(_refusal(error), calls)
 
     def notify(self, message: str, calls: Mapping[str, int] | None = None) -> None:
         """Have the first rank warn once: now if it is this one, and else when the step ends."""
@@ -159,6 +177,7 @@ class Recorder:
 
     def close(self, *, until_resumed: bool = True) -> Closed:
         """Take the step's data and times, which waits for the device. Follow it with `resume`."""
+        self._batches.flush(ends_step=True)
         with self._lock:
             calls, self._calls = self._calls, Counter()
             self._calls_by_thread.clear()
@@ -220,6 +239,7 @@ class Recorder:
 
     def check(self) -> None:
         """Raise what has been found wrong in the open step's values. It waits for the device."""
+        self.flush()
         refusals.raise_faults(self._pending.peek(lambda n, _: n.family == refusals.FAULTS).read())
 
     def open_tokens(self, *, from_devices: bool) -> Snapshot:
@@ -228,16 +248,34 @@ class Recorder:
         def is_wanted(name: TableName, device: str) -> bool:
             return name == TableName("tokens") and (from_devices or device == "cpu")
 
+        self._batches.flush(only=TokenFamily.name)
         own, merged = (pending.peek(is_wanted).read() for pending in (self._pending, self._merged))
         return Snapshot.across_steps([self.own_share(own), merged])
 
     def clear(self) -> None:
+        self._batches.clear()
         self._pending.take()
         self._merged.take()
         with self._lock:
             self._calls = Counter()
             self._calls_by_thread.clear()
         self.stopwatch.restart()
+
+    def _measure_joined(
+        self, family: Family, calls: list[SmallCall], names: Mapping[str, str] | None
+    ) -> None:
+        """Whoever causes this did nothing wrong, so a failure is only warned of."""
+        try:
+            with family.without_autograd():
+                arguments, faults = join(calls)
+                measurement = family.measure(**arguments)
+                if faults:  # they are out of the data, but one that is left out is also no call
+                    all_refused = torch.stack(list(faults.values())).any(0).all()
+                    measurement = measurement._replace(faults={"": all_refused}).screened()
+                found = refusals.fault_parts(_counted_as(family), faults, names or {})
+                self._pending.add([*measurement.parts, *found])
+        except Exception as error:
+            self.notify(_refusal(error), {_counted_as(family): len(calls)})
 
     def _count(self, calls: Collection[str]) -> None:
         with self._lock:
@@ -259,3 +297,14 @@ class Recorder:
 
     def _bound(self, snapshot: Snapshot) -> Snapshot:
         return self._context.roster.bound(snapshot, for_anyone=True)
+
+
+def _counted_as(family: Family) -> str:
+    return OWN if family.name.startswith(OWN) else family.name
+
+
+def _refusal(error: Exception) -> str:
+    message = str(error)
+    if not isinstance(error, TypeError | ValueError):
+        message = f"Recording failed with {type(error).__name__}: {message}".splitlines()[0]
+    return refusals.with_outcome(message)

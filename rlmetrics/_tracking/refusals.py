@@ -8,10 +8,12 @@ import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from rlmetrics._families.values import Concern
 from rlmetrics._inputs.faults import RefusedInputError, explain
-from rlmetrics._state.measurement import Labels, Measurement, Part
+from rlmetrics._state.measurement import Labels, Part
 from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Label, Table, TableName
@@ -21,13 +23,18 @@ _MESSAGES = "messages"
 _LONGEST_MESSAGE = 600
 
 
-def fault_parts(family: str, measurement: Measurement, names: Mapping[str, str]) -> Iterator[Part]:
-    if measurement.faults:
-        refused = measurement.is_refused().double().view(1, 1)
+def fault_parts(
+    family: str, faults: Mapping[str, Tensor], names: Mapping[str, str]
+) -> Iterator[Part]:
+    """Each fault is a bool for one call, or a bool per call of several."""
+    if faults:
+        refused = torch.stack(list(faults.values())).any(0).sum(dtype=torch.float64).view(1, 1)
         yield Part(TableName(FAULTS), COUNT, refused, Labels((family,)))
-    for argument, fault in measurement.faults.items():
+    for argument, fault in faults.items():
         labels = Labels((in_users_words(explain(argument), names),))
-        yield Part(TableName(FAULTS, _MESSAGES), COUNT, fault.double().view(1, 1), labels)
+        yield Part(
+            TableName(FAULTS, _MESSAGES), COUNT, fault.sum(dtype=torch.float64).view(1, 1), labels
+        )
 
 
 def notice_tables(

@@ -106,12 +106,15 @@ class RewardFamily(Family):
         """Once a step has been gathered, its groups are whole, and become sums like any other."""
         if not any(name.part == OPEN for name in snapshot.tables):
             return snapshot
-        return Snapshot.of(
+        changed = Snapshot.of(
             (TableName(self.name, axis=name.axis), self._closed(table, sliced=bool(name.axis)))
             if name.part == OPEN
             else (name, table)
             for name, table in snapshot.tables.items()
+            if name.family == self.name
         )
+        others = snapshot.only(lambda name: name.family != self.name)
+        return Snapshot({**others.tables, **changed.tables})
 
     def values(self, totals: Totals) -> Values:
         mean, std = mean_and_std(totals["reward"])

@@ -9,6 +9,7 @@ import bisect
 import math
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -19,6 +20,8 @@ from torch import Tensor
 Array: TypeAlias = npt.NDArray[Any]
 Rows: TypeAlias = Any
 """A tensor, or a NumPy array on the host, where small operations cost a fraction as much."""
+
+_FEW_ENTRIES = 1 << 14
 
 
 class Grouping:
@@ -41,21 +44,32 @@ def library_of(rows: Rows) -> Any:
 
 @dataclass(frozen=True)
 class ByIndex(Grouping):
-    """Merges row `i` into group `index[i]`, of `count` groups."""
+    """Merges row `i` into group `index[i]`, on the host. Each of the `count` groups has a row."""
 
-    index: Tensor
+    index: Array
     count: int
 
-    def sum(self, rows: Tensor) -> Tensor:
-        return rows.new_zeros(self.count, *rows.shape[1:]).index_add_(0, self.index, rows)
+    def sum(self, rows: Array) -> Array:
+        if rows.size > _FEW_ENTRIES:  # torch is slower to start, and faster once it runs
+            zeros = torch.zeros(self.count, rows.shape[1], dtype=torch.float64, device="cpu")
+            return zeros.index_add_(0, torch.from_numpy(self.index), torch.from_numpy(rows)).numpy()
+        return self._reduce(np.add, rows)
 
-    def max(self, rows: Tensor) -> Tensor:
-        index = self.index.view(-1, *[1] * (rows.ndim - 1)).expand_as(rows)
-        lowest = rows.new_full((self.count, *rows.shape[1:]), -math.inf)
-        return lowest.scatter_reduce_(0, index, rows, "amax")
+    def max(self, rows: Array) -> Array:
+        return self._reduce(np.maximum, rows)
 
-    def per_row(self, merged: Tensor) -> Tensor:
-        return merged.index_select(0, self.index)
+    def per_row(self, merged: Array) -> Array:
+        return merged.take(self.index, axis=0)
+
+    @cached_property
+    def _order_and_starts(self) -> tuple[Array, Array]:
+        sizes = np.bincount(self.index, minlength=self.count)
+        narrow = self.index.astype(np.min_scalar_type(self.count))  # which sorts by counting
+        return narrow.argsort(kind="stable"), sizes.cumsum() - sizes
+
+    def _reduce(self, function: np.ufunc, rows: Array) -> Array:
+        order, starts = self._order_and_starts
+        return function.reduceat(rows.take(order, axis=0), starts)
 
 
 ALL_ROWS = Grouping()
@@ -122,6 +136,8 @@ class Moments(Field):
     @staticmethod
     def merge(rows: Rows, by: Grouping) -> Rows:
         counts, means, deviations = rows[..., 0::3], rows[..., 1::3], rows[..., 2::3]
+        if isinstance(rows, np.ndarray):  # each is read several times, and lies scattered
+            counts, means = counts.copy(), means.copy()
         count = by.sum(counts)
         mean = by.sum(counts * means) / (count + (count == 0))
         deviation = by.sum(deviations + counts * (means - by.per_row(mean)) ** 2)
@@ -165,7 +181,9 @@ class Lowest(Field):
         if isinstance(rows, Tensor):
             return keep_lowest(lists.transpose(0, 1).flatten(1), k).view(rows.shape[1:])
         # Of many sorted lists, only the beginnings matter. Some of those give a bound on the rest.
-        heads = np.unique(lists[:, 0, : 1 + 4 * k // len(rows)])
+        depth = 1 + 4 * k // len(rows)
+        while len(heads := np.unique(lists[:, 0, :depth])) < k and depth < k:  # some are copies
+            depth *= 4
         bound = heads[k - 1] if len(heads) >= k else math.inf
         length = bisect.bisect_left(
             range(k), True, key=lambda i: bool(lists[:, 0, i].min() > bound)

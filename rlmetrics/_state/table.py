@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-import torch
 
 from rlmetrics._state.fields import Array, ByIndex
 from rlmetrics._state.layout import Layout, Totals
@@ -14,6 +13,7 @@ Label: TypeAlias = str | int | None
 """A slice's value, or a text to count. `None` pools the slices that got no place of their own."""
 
 WHOLE = ""
+_MANY_ROWS = 256
 _ZERO = np.zeros(1, dtype=np.int64)
 
 
@@ -72,16 +72,35 @@ class Table:
         """Merge the rows with equal keys. The result is sorted, and has no unused label."""
         if len(self.rows) == len(self.labels) == 1:
             return self
+        if len(self) > _MANY_ROWS and (period := self._period()):
+            # Ranks that hold the same keys in the same order merge without looking any up.
+            by_rank = self.rows.reshape(-1, period, self.layout.size)
+            with np.errstate(all="ignore"):
+                rows = self.layout.merge(by_rank, peers=peers)
+            codes, items = self.codes[:period], self.items[:period]
+            return Table(self.layout, rows, self.labels, codes, items).merged(peers=peers)
         labels, codes = self._sorted_labels()
         if len(self) <= 1:
             return Table(self.layout, self.rows, labels, codes, self.items)
         if len(labels) == 1 and not self.items.any():
             return Table.single(self.layout, self.layout.merge(self.rows, peers=peers), labels[0])
-        items, item_index = _number(self.items)
+        items, item_index = _number(self.items) if self.items.any() else (_ZERO, 0)
         keys, index = _number(codes * len(items) + item_index)
-        by_key = ByIndex(torch.from_numpy(index), len(keys))
-        rows = self.layout.merge(torch.from_numpy(self.rows), by_key, peers=peers).numpy()
+        if len(keys) == len(self):  # nothing merges
+            rows = np.empty_like(self.rows)
+            rows[index] = self.rows
+        else:
+            with np.errstate(all="ignore"):  # sums of huge values overflow, and are left out later
+                rows = self.layout.merge(self.rows, ByIndex(index, len(keys)), peers=peers)
         return Table(self.layout, rows, labels, keys // len(items), items[keys % len(items)])
+
+    def _period(self) -> int | None:
+        """After how many rows the keys repeat, if they do, and if that is more than one."""
+        again = np.flatnonzero((self.codes == self.codes[0]) & (self.items == self.items[0]))
+        if len(again) < 2 or (period := int(again[1])) == 1 or len(self) % period:
+            return None
+        repeats = all((x[period:] == x[:-period]).all() for x in (self.codes, self.items))
+        return period if repeats else None
 
     def _sorted_labels(self) -> tuple[tuple[Label, ...], Array]:
         """Return the labels in use, once each and in order, and the rows' codes for them."""
@@ -121,7 +140,7 @@ class Table:
 def _number(values: Array) -> tuple[Array, Array]:
     """Return the distinct integers in order, and each value's place among them."""
     low, high = int(values.min()), int(values.max())
-    if high - low > 4 * len(values) + 1024:
+    if high - low > 4 * len(values) + 256:
         distinct, places = np.unique(values, return_inverse=True)
         return distinct, places
     # Counting is many times faster than sorting, and a narrow range is the usual case.

@@ -1,4 +1,4 @@
-"""Our share of a step in the examples: every hook, `record_*` call and phase, and the run record."""
+"""Our share of a step in the examples: all hooks, `record_*` calls, phases and the run record."""
 
 import functools
 import sys

@@ -15,7 +15,9 @@ def common_device(values: Iterable[Any]) -> torch.device:
     """Choose the accelerator that holds any of the values and can sum them, else the CPU."""
     for value in values:
         first = value[0] if isinstance(value, list | tuple) and value else value
-        if isinstance(first, Tensor) and (device := state_device(first.device)).type != "cpu":
+        if not isinstance(first, Tensor) or first.is_cpu:
+            continue
+        if (device := state_device(first.device)).type != "cpu":
             return device
     return torch.device("cpu")
 

@@ -58,6 +58,14 @@ def fit_upper_edge(tokens: Tokens) -> Fit | None:
     return fitted
 
 
+def _quantile(values: Array, share: float) -> float:
+    """As `np.quantile`, which takes longer to start than this takes."""
+    place = share * (len(values) - 1)
+    low = int(place)
+    below, above = np.partition(values, (low, low + 1))[low : low + 2].tolist()
+    return float(below + (above - below) * (place - low))
+
+
 def _log_odds(logprobs: Array) -> Array:
     odds: Array = logprobs - np.log(-np.expm1(np.minimum(logprobs, -1e-4)))
     return odds
@@ -65,14 +73,16 @@ def _log_odds(logprobs: Array) -> Array:
 
 def _robust_least_squares(design: Array, target: Array) -> tuple[Array, Array, Array]:
     """Refit without what lies far off. Return the slopes, their errors, and what stayed."""
-    distances = abs(target - np.median(target))
-    kept = distances <= 12 * np.quantile(distances, 0.75)
+    distances = abs(target - _quantile(target, 0.5))
+    kept = distances <= 12 * _quantile(distances, 0.75)
     for _ in range(3):
         fitted, rows = kept, design[kept]
         inverse = np.linalg.pinv(rows.T @ rows, hermitian=True)
         slopes = inverse @ (rows.T @ target[fitted])
         misses = abs(target - design @ slopes)
-        kept = misses <= 6 * np.quantile(misses, 0.75)
+        kept = misses <= 6 * _quantile(misses, 0.75)
+        if (kept == fitted).all():
+            break
     # The errors allow for noise whose size differs from token to token.
     influence = rows @ inverse * misses[fitted, None]
     return slopes, np.sqrt((influence * influence).sum(0)) + 1e-12, kept

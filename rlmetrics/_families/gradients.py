@@ -80,7 +80,13 @@ def _squared_norms(gradients: list[Tensor]) -> list[Tensor]:
     for device, tensors in by_device.items():
         dtype = working_dtype(*tensors)
         if device.type == "cpu":
-            norms = torch.cat([norm for t in tensors for norm in _chunk_norms(t, dtype)])
+            # One call serves the small tensors, in float64, which does not drift.
+            small = [t for t in tensors if t.numel() <= 8 * _CPU_CHUNK]
+            large = (t for t in tensors if t.numel() > 8 * _CPU_CHUNK)
+            each = (
+                [torch.stack(torch._foreach_norm(small, 2, dtype=torch.float64))] if small else []
+            )
+            norms = torch.cat([*each, *(norm for t in large for norm in _chunk_norms(t, dtype))])
         else:
             norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
         sums.append(move(norms, common_device([norms])).double().square().sum())

@@ -76,7 +76,10 @@ class Samples:
             (bounds[0] != 0) | (bounds[-1] > shape[1]) | ~is_count(self.spans).all()
         )
         positions = torch.arange(shape[1], device=self.device)[None]
-        self.segments = torch.searchsorted(bounds[1:-1].long().contiguous(), positions, right=True)
+        # Counting the samples that begin at each slot is several times faster than a search.
+        starts = bounds[1:-1].long().clamp(0, shape[1])
+        begun = starts.new_zeros(shape[1] + 1).index_add_(0, starts, torch.ones_like(starts))
+        self.segments = begun[None, :-1].cumsum(1)
         self._within = positions < bounds[-1]
 
     def pack(self, lengths: Tensor, slots: int) -> None:

@@ -63,9 +63,13 @@ class SmallCall(NamedTuple):
         """The caller may overwrite its tensors. The lists are ours already."""
         if not self.tokens:
             return self
-        tokens = {name: x.detach().clone() for name, x in self.tokens.items()}
-        samples = {n: x if type(x) is list else x.detach().clone() for n, x in self.samples.items()}
+        tokens = {name: _copy(x) for name, x in self.tokens.items()}
+        samples = {n: x if type(x) is list else _copy(x) for n, x in self.samples.items()}
         return SmallCall(*self[:5], tokens, samples, self.settings)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return (tensor.detach() if tensor.requires_grad else tensor).clone()
 
 
 def recognise(family: str, arguments: Mapping[str, Any]) -> SmallCall | None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rlmetrics._kernels.gaps import validity
+from rlmetrics._kernels.tensors import zero_unless
 from rlmetrics._kernels.tiles import Tiles
 from rlmetrics._kernels.token_sample import TokenFacts
 from rlmetrics._kernels.worst import keys_of_gaps
@@ -20,6 +21,7 @@ from rlmetrics._state.fields import Array
 EXCERPTS, EXCERPT_TOKENS = 4, 64
 HEAD = ("key", "row", "first_position")
 _MOST_IDS = 1 << 21
+_NO_GAP = np.float32(-1).view(np.int32).item()
 
 
 def excerpts(
@@ -30,25 +32,27 @@ def excerpts(
     if segments is None or spans is None:
         per_row = largest.view(-1, tiles.per_row).amax(1)
         row = sample = per_row.topk(min(EXCERPTS, len(per_row))).indices
-        sizes = _sizes(facts.trainer[row], facts.sampler[row], facts.mask[row])
-        begin = torch.zeros_like(row)
+        mask = facts.mask.index_select(0, row)
+        sides = (side.index_select(0, row) for side in (facts.trainer, facts.sampler))
+        gap, centre = _sizes(*sides, mask=mask).max(1)
+        begin, end = torch.zeros_like(row), (columns * mask).amax(1) + 1
     else:
-        sizes = _sizes(facts.trainer, facts.sampler, facts.mask)
-        per_sample = sizes.new_full((len(spans),), -1)
-        per_sample.scatter_reduce_(0, segments[0], sizes[0], "amax")
-        sample = per_sample.topk(min(EXCERPTS, len(spans))).indices
-        sizes = sizes.where(segments == sample[:, None], -1)
-        row, begin = torch.zeros_like(sample), (spans.cumsum(0) - spans).long()[sample]
+        # The bits of a gap above those of its column, so that one maximum finds both.
+        sizes = _sizes(facts.trainer, facts.sampler, mask=facts.mask)[0].view(torch.int32)
+        worst = columns.new_full((len(spans),), _NO_GAP << 32)
+        worst.scatter_reduce_(0, segments[0], columns.add(sizes, alpha=1 << 32), "amax")
+        worst, sample = worst.topk(min(EXCERPTS, len(spans)))
+        gap, centre = (worst >> 32).int().view(torch.float32), worst & 0xFFFFFFFF
+        row, end = torch.zeros_like(sample), spans.long().cumsum(0)[sample]
+        begin = end - spans.long()[sample]
 
-    gap, centre = sizes.max(1)
-    end = (columns * (sizes >= 0)).amax(1) + 1
     first = torch.minimum(centre - EXCERPT_TOKENS // 2, end - EXCERPT_TOKENS).maximum(begin)
     column = first[:, None] + torch.arange(EXCERPT_TOKENS, device=first.device)
     exists = column < end[:, None]
-    column = column.clamp(0, len(columns) - 1)
-    at = row[:, None], column
-    tokens = (sizes.gather(1, column) >= 0) * (1 << 31) + (1 << 30)
-    tokens += _half_bits(facts.trainer[at]) << 15 | _half_bits(facts.sampler[at])
+    at = row[:, None], column.clamp_(0, len(columns) - 1)
+    trainer, sampler = facts.trainer[at], facts.sampler[at]
+    tokens = (_sizes(trainer, sampler, mask=facts.mask[at]) >= 0) * (1 << 31) + (1 << 30)
+    tokens += _half_bits(trainer) << 15 | _half_bits(sampler)
     if facts.token_ids is not None:
         ids = facts.token_ids[at].double() + 1
         tokens += ids.where((ids > 0) & (ids < _MOST_IDS), 0).long() << 32
@@ -71,10 +75,11 @@ def read_tokens(stored: Array) -> list[tuple[int | None, float | None, float | N
     ]
 
 
-def _sizes(trainer: Tensor, sampler: Tensor, mask: Tensor) -> Tensor:
+def _sizes(trainer: Tensor, sampler: Tensor, *, mask: Tensor) -> Tensor:
     """Each compared token's `abs(d)`, and -1 for the others."""
     trainer, sampler = trainer.float(), sampler.float()
-    return (trainer - sampler).abs_().where(mask & (validity(trainer, sampler) > 0), -1)
+    counts = validity(trainer, sampler).mul_(mask.view(torch.uint8))
+    return zero_unless(counts, (trainer - sampler).abs_()).add_(counts.sub_(1))
 
 
 def _half_bits(logprobs: Tensor) -> Tensor:

@@ -41,8 +41,8 @@ def gap_terms(gap: Tensor) -> GapTerms:
     # Each limit is where the series' error meets the dtype's rounding. expm1 would cancel too.
     square = d * d
     near = below(square, (0.02 if d.dtype == torch.float64 else 0.5) ** 2)
-    even = (square * (1 / 720)).add_(1 / 24).mul_(square).add_(1 / 2).mul_(square)
-    odd = (square * (1 / 5040)).add_(1 / 120).mul_(square).add_(1 / 6).mul_(square).mul_(d)
+    even = _series(square, 1 / 2, 1 / 24, 1 / 720)
+    odd = _series(square, 1 / 6, 1 / 120, 1 / 5040).mul_(d)
     series = even + odd
     direct = ratio - 1
     ratio_minus_one = select(near, series + d, direct)
@@ -55,6 +55,12 @@ def gap_terms(gap: Tensor) -> GapTerms:
     weighted_js = torch.addcmul(d * ratio_minus_one, ratio + 1, twice_js, value=-1).mul_(1 / 4)
     js = (gap - d).abs_().add_(twice_js).mul_(1 / 2)
     return GapTerms(ratio, inverse, ratio_minus_one, forward, backward, js, weighted_js)
+
+
+def _series(x: Tensor, first: float, second: float, third: float) -> Tensor:
+    """`first x + second x^2 + third x^3`, in three passes."""
+    inner = torch.add(x.new_full((), second), x, alpha=third)
+    return torch.addcmul(x.new_full((), first), x, inner).mul_(x)
 
 
 def validity(first: Tensor, second: Tensor) -> Tensor:

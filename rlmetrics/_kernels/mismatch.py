@@ -10,7 +10,7 @@ from torch import Tensor
 from rlmetrics._compile import Compiled
 from rlmetrics._kernels.gaps import gap_terms, keep_valid
 from rlmetrics._kernels.histograms import count_js_bins, js_bin, js_histogram
-from rlmetrics._kernels.tensors import below, block_size, outside
+from rlmetrics._kernels.tensors import add_by_segment, below, block_size, outside
 from rlmetrics._kernels.tiles import Tiles, take
 
 # These terms are also needed per sample or per turn. The others only over all tokens.
@@ -161,12 +161,16 @@ def mismatch_sums(
         if per_token and segments is None:
             terms, gaps = terms.sum(-1), gaps.sum(-1, dtype=torch.float64)
             checksums = checksums.sum(-1, dtype=torch.int32)
-        both = torch.cat([terms.double(), gaps.double()[None], checksums.double()[None]])
         if segments is None:
-            local[:, chosen] = both
+            local[:, chosen] = torch.cat(
+                [terms.double(), gaps.double()[None], checksums.double()[None]]
+            )
         else:
-            index = take(segments, chosen).view(1, -1).expand(len(both), -1)
-            local.scatter_add_(1, index, both.flatten(1))
+            index = take(segments, chosen).flatten()
+            for totals, values in zip(
+                local.split([len(terms), 1, 1]), (terms, gaps, checksums), strict=True
+            ):
+                add_by_segment(totals, index, values.view(len(totals), -1))
 
     if segments is None:
         local = local.view(len(local), num_samples, -1).sum(2)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,7 +52,7 @@ def zero_unless(condition: Tensor, values: Tensor) -> Tensor:
 
 def block_size(device: torch.device) -> int:
     """Tokens per block. A CPU wants them in its cache; a GPU wants few kernel launches."""
-    return 1 << 17 if device.type == "cpu" else 1 << 20
+    return 1 << 18 if device.type == "cpu" else 1 << 20
 
 
 def blocks(shape: Sequence[int], tokens: int) -> Iterator[tuple[slice, slice]]:
@@ -95,3 +96,14 @@ def masked_moments(values: Tensor, mask: Tensor) -> Tensor:
     mean = values.masked_fill(outside, 0).sum(-1) / count.clamp(min=1)
     deviation = (values - mean[..., None]).square_().masked_fill_(outside, 0).sum(-1)
     return torch.stack([count, mean, deviation], dim=-1)
+
+
+def add_by_segment(totals: Tensor, segments: Tensor, values: Tensor) -> None:
+    """Add `[terms, n]` values to float64 `[terms, places]`, at `segments` that come in runs."""
+    if not values.is_cpu:
+        totals.scatter_add_(1, segments.expand_as(values), values.double())
+        return
+    index = segments.numpy()  # looking costs no wait, and summing runs is far faster than a scatter
+    starts = np.flatnonzero(np.r_[True, index[1:] != index[:-1]])
+    sums = np.add.reduceat(values.numpy(), starts, axis=1, dtype=np.float64)
+    totals.index_add_(1, segments[starts], torch.from_numpy(sums))

@@ -7,10 +7,12 @@ import math
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlmetrics._devices import state_device
+from rlmetrics._inputs.convert import to_tensor
 
 LARGEST_CALL = 1 << 16  # slots
 _MOST_SAMPLES = 256
@@ -35,7 +37,7 @@ PER_TOKEN = frozenset(
         ),
     }
 )
-# These families' calls are joined if they hold tensors, and those if they hold Python numbers.
+# These families' calls are joined as tensors, and the others' as Python's numbers.
 OF_TENSORS = frozenset(("logprobs", "policy", "critic"))
 _SETTINGS = ("name", "stats", "stage", "group_size")
 
@@ -74,7 +76,52 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def recognise(family: str, arguments: Mapping[str, Any]) -> SmallCall | None:
     given = {name: value for name, value in arguments.items() if value is not None}
-    return _of_tensors(given) if family in OF_TENSORS else _of_numbers(given)
+    if family not in OF_TENSORS:
+        return _of_numbers(given)
+    if "cu_seqlens" not in given:
+        given |= {
+            n: _one_row(n, x) for n, x in given.items() if n in PER_TOKEN and type(x) is not Tensor
+        }
+    return _of_tensors(given)
+
+
+def _one_row(name: str, value: Any) -> Any:
+    """Convert an array, or one sample's list as an engine gives it. Leave all else as it is."""
+    is_nested = (
+        type(value) is list and len(value) == 1 and type(value[0]) in (list, np.ndarray, Tensor)
+    )
+    row = value[0] if is_nested else value
+    if type(row) is list:
+        is_small = 0 < len(row) <= LARGEST_CALL and type(row[0]) in _NUMBERS
+    else:
+        is_small = is_nested or (type(row) is np.ndarray and row.size <= LARGEST_CALL)
+        is_small &= type(row) is Tensor or (type(row) is np.ndarray and row.dtype.kind in "bif")
+    try:
+        return (
+            (to_tensor(name, row)[None] if is_nested else to_tensor(name, row))
+            if is_small
+            else value
+        )
+    except TypeError:
+        return value
+
+
+def _from_host(name: str, value: Any) -> Any:
+    """Turn small arrays and CPU tensors into Python's numbers."""
+    if type(value) is list and value and isinstance(value[0], np.generic):
+        return [_from_host(name, item) for item in value] if len(value) <= _MOST_SAMPLES else value
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        is_small, is_float = (
+            value.dtype.kind in "bifU" and value.size <= _MOST_SAMPLES,
+            value.dtype.kind == "f",
+        )
+    elif _is_plain(value) and value.is_cpu:
+        is_small, is_float = value.numel() <= _MOST_SAMPLES, value.is_floating_point()
+    else:
+        return value
+    # Rewards are compared with the pass threshold in their own precision.
+    is_narrow = name == "rewards" and is_float and value.itemsize < 8
+    return value.tolist() if is_small and value.ndim <= 1 and not is_narrow else value
 
 
 def _is_plain(value: Any) -> bool:
@@ -173,6 +220,7 @@ def _numbers(value: Any, count: int) -> list[Any] | None:
 def _of_numbers(given: dict[str, Any]) -> SmallCall | None:
     """Their values are checked here too, so that joining them can refuse none."""
     settings = {name: given.pop(name) for name in _SETTINGS if name in given}
+    given = {name: _from_host(name, value) for name, value in given.items()}
     if type(given.get("values")) in _NUMBERS:
         given["values"] = [given["values"]]
     if "weight" in given:
@@ -188,7 +236,11 @@ def _of_numbers(given: dict[str, Any]) -> SmallCall | None:
             if type(value) is not dict:
                 return None
             read = _labels if name == "by" else _numbers
-            samples |= {(name, k): read(v, count) for k, v in value.items() if v is not None}
+            samples |= {
+                (name, k): read(_from_host(name, v), count)
+                for k, v in value.items()
+                if v is not None
+            }
         elif name == "group_ids":
             samples[name] = _labels(value, count)
         else:

@@ -106,8 +106,8 @@ def number_calls(rng):
     ]
 
 
-def replay(calls):
-    tracker = RLTracker(prefix="", on_bad_input="warn")
+def replay(calls, **settings):
+    tracker = RLTracker(prefix="", on_bad_input="warn", **settings)
     for method, arguments in calls:
         arguments = copy.deepcopy(
             {k: v.detach() if torch.is_tensor(v) else v for k, v in arguments.items()}
@@ -141,6 +141,37 @@ def test_joined_calls_give_what_single_ones_give(seed, monkeypatch):
     expected, *expected_details = replay(calls)
     assert logs == pytest.approx(expected, rel=1e-5, abs=1e-7)
     assert details == expected_details
+
+
+FORMS = {
+    "lists": lambda x: x.tolist(),
+    "nested lists": lambda x: [x.tolist()],
+    "arrays": lambda x: x.numpy(),
+    "listed tensors": lambda x: [x],
+    "listed scalars": lambda x: list(x.numpy()),
+    "tensors": lambda x: x,
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_an_episode_in_any_container(form, monkeypatch):
+    batch, calls = simulated(), []
+    for row in range(16):
+        tokens = {name: value[row, : 30 + row] for name, value in batch.items()}
+        tokens["mask"] = tokens["mask"] * (2 if row == 5 else 1)
+        one = torch.tensor([row])
+        calls += [
+            ("record_logprobs", {name: form(value) for name, value in tokens.items()}),
+            ("record_tokens", {"prompt_lengths": form(one), "generation_lengths": form(one - 1)}),
+            ("record_rewards", {"rewards": form(one / 10), "group_ids": form(one // 4)}),
+            ("record_rewards", {"rewards": form(one.double()), "parts": {"a": form(one / 3)}}),
+            ("record", {"name": "x", "values": form(one / 7), "weight": torch.tensor(row)}),
+        ]
+    logs, *details = replay(calls, pass_threshold=0.1, pass_k=[1])
+    monkeypatch.setattr(recorder, "recognise", lambda *_: None)
+    expected, *expected_details = replay(calls, pass_threshold=0.1, pass_k=[1])
+    assert logs == pytest.approx(expected, rel=1e-5, abs=1e-7) and details == expected_details
+    assert logs["refused_calls"] >= 2
 
 
 def test_joined_packs_keep_their_first_samples():

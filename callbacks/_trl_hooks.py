@@ -3,6 +3,7 @@
 import ast
 import inspect
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import trl
@@ -19,8 +20,11 @@ _HOOKS = {
     "_get_per_token_logps_and_entropies": ("model",),
     "compute_loss": ("model", "inputs"),
 }
-_GENERATE_RETURNS = ["prompt_ids", "completion_ids", "tool_mask"]
-_USAGE = "RLMetricsMixin goes before GRPOTrainer: `class Trainer(RLMetricsMixin, GRPOTrainer)`."
+# Each trainer that has those hooks, with what its `_generate` returns first.
+_TRAINERS = {
+    "GRPOTrainer": ["prompt_ids", "completion_ids", "tool_mask"],
+    "RLOOTrainer": ["prompt_ids", "completion_ids"],
+}
 _ATTRIBUTES = (
     "eos_token_ids",
     "reward_weights",
@@ -38,18 +42,35 @@ def _incompatible(problem: str) -> RuntimeError:
     )
 
 
+def _supported_among(classes: Sequence[type]) -> type | None:
+    # By name, since importing a trainer that is not used takes seconds.
+    return next(
+        (c for c in classes if c.__name__ in _TRAINERS and c.__module__.startswith("trl.")), None
+    )
+
+
 def check_order(trainer_class: type, mixin: type) -> None:
-    """Behind GRPOTrainer, none of the mixin's methods would run, not even its constructor."""
+    """Behind the trainer, none of the mixin's methods would run, not even its constructor."""
     order = trainer_class.__mro__
-    if trl.GRPOTrainer in order[: order.index(mixin)]:
-        raise TypeError(_USAGE)
+    if base := _supported_among(order[: order.index(mixin)]):
+        name = base.__name__
+        raise TypeError(
+            f"RLMetricsMixin goes before {name}: `class Trainer(RLMetricsMixin, {name})`."
+        )
 
 
-def check_hooks(trainer_class: type, mixin: type) -> None:
+def check_hooks(trainer_class: type, mixin: type) -> bool:
+    """Return whether the trainer's `_generate` gives tool masks."""
     order = trainer_class.__mro__
     bases = order[order.index(mixin) + 1 :]
-    if trl.GRPOTrainer not in bases:
-        raise TypeError(_USAGE)
+    supported: Any = _supported_among(bases)
+    if supported is None:
+        raise TypeError(
+            "RLMetricsMixin goes before GRPOTrainer or RLOOTrainer, and works with no other "
+            f"trainer; got {bases[0].__name__}. It reads each rollout from hooks that only those "
+            "two have: AsyncGRPOTrainer, for one, generates and scores in a worker of its own. "
+            "Record with an `RLTracker` there."
+        )
     for name, expected in _HOOKS.items():
         hook = next((getattr(base, name) for base in bases if name in vars(base)), None)
         if not callable(hook):
@@ -59,9 +80,10 @@ def check_hooks(trainer_class: type, mixin: type) -> None:
         names = tuple(p.name for p in parameters)
         if names[: len(expected)] != expected and not passes_through:
             raise _incompatible(f"`{name}` takes {names}, which does not start with {expected}")
-    returned = _returned_names(trl.GRPOTrainer._generate)
-    if returned and returned[: len(_GENERATE_RETURNS)] != _GENERATE_RETURNS:
-        raise _incompatible(f"`_generate` returns {returned}, not {_GENERATE_RETURNS} first")
+    returned, expected_first = _returned_names(supported._generate), _TRAINERS[supported.__name__]
+    if returned and returned[: len(expected_first)] != expected_first:
+        raise _incompatible(f"`_generate` returns {returned}, not {expected_first} first")
+    return "tool_mask" in expected_first
 
 
 def check_attributes(trainer: Any) -> None:

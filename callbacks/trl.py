@@ -1,4 +1,4 @@
-"""The metrics for TRL's `GRPOTrainer`. Needs the `trl` extra.
+"""The metrics for TRL's `GRPOTrainer` and `RLOOTrainer`. Needs the `trl` extra.
 
 It is a mixin, because a `TrainerCallback` sees no tensors and cannot add keys to the logs.
 """
@@ -12,8 +12,7 @@ from torch import Tensor
 
 from rlmetrics._devices import move
 from rlmetrics._state.measurement import Labels
-from rlmetrics._tracking.run import Run
-from rlmetrics._tracking.settings import Settings
+from rlmetrics._tracking.run import Run, run_from_settings
 from rlmetrics._tracking.tracker import RLTracker
 from rlmetrics.callbacks._trl_columns import Columns
 from rlmetrics.callbacks._trl_parts import part_names
@@ -50,7 +49,7 @@ class _Scores(NamedTuple):
 
 
 class RLMetricsMixin(_Trainer):  # type: ignore[misc]
-    """Adds rlmetrics' keys to the logs of a `GRPOTrainer`, under `rlmetrics/train/`.
+    """Adds rlmetrics' keys to the logs of a `GRPOTrainer` or `RLOOTrainer`, under `rlmetrics/train/`.
 
     Use it as `class Trainer(RLMetricsMixin, GRPOTrainer)`.
 
@@ -68,10 +67,10 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
     def __init__(
         self, *args: Any, rlmetrics_settings: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        check_hooks(type(self), RLMetricsMixin)
+        self._rl_has_tools = check_hooks(type(self), RLMetricsMixin)
         settings = dict(rlmetrics_settings or {})
         self._rl_columns = Columns(settings.pop("by", None))
-        self._rl_run = _make_run(settings)
+        self._rl_run = run_from_settings({"prefix": "rlmetrics/train/", **settings}, _BLIND_KEYS)
         self._rl_spared_columns: list[str] = []
         self._rl_rollouts = 0
         self._rl_evaluating = False
@@ -156,7 +155,7 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         if self._rl_is_training:
             # Counted here, because `mask_truncated_completions` later zeroes whole rows of masks.
             with self._rl_run.harmless("counting the rollout's tokens"):
-                self._rl_count_tokens(*generated[:3])
+                self._rl_count_tokens(*generated[:2], generated[2] if self._rl_has_tools else None)
         return generated
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
@@ -245,15 +244,6 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
                 trainer_entropy=None if entropy is None else entropy.detach(),
                 by=by,
             )
-
-
-def _make_run(given: Mapping[str, Any]) -> Run:
-    settings = {"prefix": "rlmetrics/train/", "on_bad_input": "warn", **given}
-    settings["rename"] = {**_BLIND_KEYS, **(settings.get("rename") or {})}
-    of_run = {
-        name: settings.pop(name) for name in ("on_mismatch", "process_group") if name in given
-    }
-    return Run(Settings(**settings), **of_run)
 
 
 class _StepEvents(TrainerCallback):

@@ -212,6 +212,14 @@ class Run:
         return phase if phase in self.settings.phases else OTHER
 
 
+def run_from_settings(given: Mapping[str, Any], dropped: Mapping[str, None]) -> Run:
+    """Make a run from a user's dict. `dropped` has the keys that its framework cannot give."""
+    settings = {"on_bad_input": "warn", **given}
+    settings["rename"] = {**dropped, **(settings.get("rename") or {})}
+    of_run = {n: settings.pop(n) for n in ("on_mismatch", "process_group") if n in given}
+    return Run(Settings(**settings), **of_run)
+
+
 class _Evaluation:
     def __init__(self, run: Run, recorders: Sequence[Recorder]) -> None:
         self.recorders, self.current = recorders, recorders[0]

@@ -282,3 +282,36 @@ def test_the_wrong_order_of_bases_is_refused():
 
         class Reversed(trl.GRPOTrainer, RLMetricsMixin):
             pass
+
+
+def test_rloo_gets_tokens_rewards_times_and_slices(model):
+    class Rloo(RLMetricsMixin, trl.RLOOTrainer):
+        pass
+
+    quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
+    sizes = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 12}
+    trainer = Rloo(
+        model=model,
+        reward_funcs=[length, starts_low],
+        args=trl.RLOOConfig("out", max_steps=3, logging_steps=1, **quiet, **sizes),
+        train_dataset=PROMPTS.add_column("env", ["a"] * len(PROMPTS)),
+        rlmetrics_settings={"by": ["env"]},
+    )
+    rows = rows_of(trainer)
+    same = {
+        "cumulative_tokens": "num_tokens",
+        "mean_gen_tokens_per_sample": "completions/mean_length",
+        "truncation_rate": "completions/clipped_ratio",
+        "by_env/a/reward": "reward",
+        "reward_part/length": "rewards/length/mean",
+    }
+    assert len(rows) == 3
+    for row in rows:
+        assert [row[OURS + key] for key in same] == pytest.approx([row[k] for k in same.values()])
+        assert row[OURS + "time/generation"] > 0 and OURS + "gen_kl_error" not in row
+
+
+@pytest.mark.parametrize("name", ["AsyncGRPOTrainer", "SFTTrainer"])
+def test_another_trainer_is_refused_for_the_true_reason(name):
+    with pytest.raises(TypeError, match=f"no other trainer; got {name}"):
+        type("Other", (RLMetricsMixin, getattr(trl, name)), {})()

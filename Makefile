@@ -10,13 +10,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requir
 # pip compiles on one core. Some packages hold files for other Pythons, which fail to compile.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 
-.PHONY: demo test test-gpu lint bench clean
+.PHONY: demo test test-gpu test-verl lint bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/grpo_lightning.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-verl: build/verl/.installed
+	build/verl/bin/python -m pytest tests/verl/test_*.py $(ARGS)
 
 # Uses $(PYTHON) as it is, and installs nothing. DEVICE=cpu rehearses it without a GPU.
 # `timeout` starts a process group, which Ctrl-C reaches only through the trap.
@@ -59,6 +62,14 @@ $(VENV)/.demo: pyproject.toml requirements/pins.txt | $(BIN)/python
 $(VENV)/.dev: $(VENV)/.demo requirements/dev.txt
 	$(INSTALL) --requirement requirements/dev.txt
 	$(COMPILE)
+	touch $@
+
+# verl pins other versions than the main environment has. Lightning is left out, to show that the
+# adapter does without it.
+build/verl/.installed: requirements/verl.txt pyproject.toml
+	$(PYTHON) -m venv build/verl
+	build/verl/bin/python -m pip install --quiet --no-compile --requirement requirements/verl.txt
+	build/verl/bin/python -m pip install --quiet --no-compile --no-deps verl==0.9.1 --editable .
 	touch $@
 
 # Only verl's source is read, so its many dependencies are left out.

@@ -1,4 +1,4 @@
-"""Adapters for training frameworks: Lightning here, and TRL in `rlmetrics.callbacks.trl`."""
+"""Adapters for training frameworks: Lightning here, and the others in `.trl` and `.verl`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ __all__ = ["RLMetricsCallback", "get_tracker"]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that TRL's users do not wait for Lightning.
+    # Imported on first use, so that the others' users do not wait for Lightning.
     if name in __all__:
         return getattr(import_module("rlmetrics.callbacks._lightning"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -99,7 +99,7 @@ def _facts(run: RunHistory, seconds: float) -> Iterator[tuple[str, str]]:
 def _notes(run: RunHistory, record: Record | None) -> Iterator[str]:
     if record and (resumes := [f"{start.first_step:,}" for start in record.starts[1:]]):
         yield f"The run was resumed at step {', '.join(resumes[:10])}{', …' * (len(resumes) > 10)}."
-    if record and (missing := int(run.steps.max()) + 1 - len(run.steps)):
+    if record and (missing := _missing_steps(run)):
         yield f"Steps that are missing from the record: {missing:,}."
     if record and record.damaged_lines:
         yield f"Lines of the record that are cut off or damaged: {record.damaged_lines:,}."
@@ -109,6 +109,11 @@ def _notes(run: RunHistory, record: Record | None) -> Iterator[str]:
         yield f"Calls that were refused for bad input, and are in none of this: {refused:,.0f}."
     if invalid := run.totals.get("invalid_logprob_tokens"):
         yield f"Tokens that were left out for an invalid log-prob: {invalid:,.0f}."
+
+
+def _missing_steps(run: RunHistory) -> int:
+    first = int(run.steps.min() == 1)  # verl counts from 1
+    return int(run.steps.max()) + 1 - first - len(run.steps)
 
 
 def _tables(run: RunHistory) -> Iterator[SliceTable]:

@@ -83,6 +83,7 @@ class Recorder:
         self._pending, self._merged = Pending(self._bound), Pending(self._bound)
         self._batches = Batches(self._measure_joined)
         self._lock = Lock()  # of the counts and the causes
+        self._given_lap: Lap | None = None
         self._causes_sent: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -143,6 +144,10 @@ class Recorder:
         except ValueError as error:
             self.refuse(error, {"time": 1})
 
+    def replace_times(self, lap: Lap) -> None:
+        """Give the open step a framework's own times, in place of the clock's."""
+        self._given_lap = lap
+
     def merge(self, snapshot: Any, worker: Any) -> None:
         try:
             tables = self._context.handover.to_merge(snapshot, worker)
@@ -190,7 +195,8 @@ class Recorder:
             data = notices.read()
         # The clock is read last, so that it includes the wait for the device.
         lap, untimed = self.stopwatch.lap(until_resumed=until_resumed)
-        return Closed(data, merged, lap, untimed, calls)
+        given, self._given_lap = self._given_lap, None
+        return Closed(data, merged, given or lap, untimed and not given, calls)
 
     def drain(self) -> Snapshot:
         """Take all since the last drain, for another tracker to merge. It does not communicate."""

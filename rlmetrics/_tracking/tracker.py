@@ -373,3 +373,8 @@ def tracker_of(loop: Loop) -> RLTracker:
     tracker = object.__new__(RLTracker)
     tracker._loop = loop
     return tracker
+
+
+def loop_of(tracker: RLTracker) -> Loop:
+    """For an adapter that records into a user's tracker."""
+    return tracker._loop

@@ -1,0 +1,161 @@
+"""Brings both forms of verl's batch into one: TransferQueue's rows, and a padded `DataProto`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+PREFIX = "rlmetrics/"
+_PER_TOKEN = (
+    *("responses", "response_mask", "loss_mask", "rm_scores", "token_level_scores"),
+    *("token_level_rewards", "old_log_probs", "rollout_log_probs", "ref_log_prob", "entropy"),
+    *("advantages", "returns", "values"),
+)
+
+
+@dataclass
+class Rollout:
+    """Each list and flat tensor has one entry per row.
+
+    Attributes:
+        tokens: `[rows, length]` under verl's names, padded on the right.
+        response_lengths: With the tools' tokens.
+        longest_response: The length at which verl cuts a response off.
+        ends_episode: An episode may give several rows, which all carry its reward.
+        counts: verl's own, of messages and tool calls, under our names.
+    """
+
+    tokens: dict[str, Tensor]
+    prompt_lengths: Tensor
+    response_lengths: Tensor
+    longest_response: int
+    ends_episode: Tensor
+    ids: list[str] | None
+    groups: list[Any] | None
+    by: dict[str, list[Any]]
+    reward_parts: dict[str, list[float | None]]
+    counts: dict[str, list[Any]]
+    lags: Any
+    is_bypassed: bool
+
+
+def from_queue(batch: Any, by: Sequence[str], config: Any, step: int) -> Rollout:
+    """Fetch the rows of a `KVBatchMeta`, without the fillers that even out the ranks' shares."""
+    import transfer_queue
+
+    tags = {
+        k: tag for k, tag in zip(batch.keys, batch.tags, strict=True) if not tag.get("is_padding")
+    }
+    keys = list(tags)
+    data = transfer_queue.kv_batch_get(
+        keys=keys,
+        partition_id=batch.partition_id,
+        select_fields=list(
+            dict.fromkeys([*_PER_TOKEN, "prompts", "extra_fields", "num_turns", *by])
+        ),
+    )
+    columns = {
+        name: _listed(data[name]) for name in ("extra_fields", "num_turns", *by) if name in data
+    }
+    extras = [extra or {} for extra in columns.get("extra_fields", ())]
+    infos = [extra.get("reward_extra_info") or {} for extra in extras]
+    names = dict.fromkeys(name for info in infos for name in info)
+
+    places = [key.rsplit("_", 2) for key in keys]  # the prompt's uid, the episode, and the row
+    last_rows = {(uid, episode): int(row) for uid, episode, row in sorted(places, key=_row_number)}
+    # Weights of version `step - 1` are the trainer's. The oldest that took part set the lag.
+    versions = [tag.get("min_global_steps") for tag in tags.values()]
+    correction = config.algorithm.get("rollout_correction") or {}
+    return Rollout(
+        tokens={name: _padded(data[name]) for name in _PER_TOKEN if name in data},
+        prompt_lengths=_lengths(data["prompts"]),
+        response_lengths=_lengths(data["responses"]),
+        longest_response=config.actor_rollout_ref.rollout.response_length,
+        ends_episode=torch.tensor([last_rows[u, e] == int(row) for u, e, row in places]),
+        ids=keys,
+        groups=[uid for uid, _, _ in places],
+        by={name: columns[name] for name in by if name in columns},
+        reward_parts=_numeric({name: [info.get(name) for info in infos] for name in names}),
+        counts={"messages": columns["num_turns"]} if "num_turns" in columns else {},
+        lags=[None if version is None else max(0, step - 1 - version) for version in versions],
+        is_bypassed=bool(correction.get("bypass_mode")),
+    )
+
+
+def from_data_proto(
+    batch: Any,
+    by: Sequence[str],
+    reward_parts: Mapping[str, Sequence[Any]] | None,
+    lags: Any,
+    is_bypassed: bool | None,
+) -> Rollout:
+    tensors, others = getattr(batch, "batch", None), getattr(batch, "non_tensor_batch", None) or {}
+    found = [] if tensors is None else sorted(tensors.keys())
+    has_lengths = "attention_mask" in found or {"prompt_length", "response_length"} <= set(found)
+    if "responses" not in found or not has_lengths or tensors["responses"].is_nested:
+        raise ValueError(
+            "`batch` must be a padded DataProto with `responses` and `attention_mask`, got a "
+            f"{type(batch).__name__} with the tensors {found}."
+        )
+    rows, width = tensors["responses"].shape
+    tokens = {name: tensors[name][:, -width:] for name in _PER_TOKEN if name in found}
+    if "attention_mask" in found:
+        prompt, response = (
+            tensors["attention_mask"][:, :-width],
+            tensors["attention_mask"][:, -width:],
+        )
+        lengths = prompt.sum(1), response.sum(1)
+    else:
+        lengths = tensors["prompt_length"].long(), tensors["response_length"].long()
+    if reward_parts is None:
+        named = (getattr(batch, "meta_info", None) or {}).get("reward_extra_keys", ())
+        reward_parts = {name: others[name] for name in named if name in others}
+    if is_bypassed is None:
+        sides = [tokens[name] for name in ("old_log_probs", "rollout_log_probs") if name in tokens]
+        is_bypassed = len(sides) == 2 and torch.equal(*sides)
+    counted = {"messages": "__num_turns__", "tool_calls": "tool_call_counts"}
+    by = [by] if isinstance(by, str) else by
+    return Rollout(
+        tokens=tokens,
+        prompt_lengths=lengths[0],
+        response_lengths=lengths[1],
+        longest_response=width,
+        ends_episode=torch.ones(rows, dtype=torch.bool, device=lengths[1].device),
+        ids=None,
+        groups=list(others["uid"]) if "uid" in others else None,
+        by={name: list(others[name]) for name in by if name in others},
+        reward_parts=_numeric(reward_parts),
+        counts={ours: list(others[name]) for ours, name in counted.items() if name in others},
+        lags=lags,
+        is_bypassed=is_bypassed,
+    )
+
+
+def _row_number(place: list[str]) -> int:
+    return int(place[2])
+
+
+def _listed(column: Any) -> list[Any]:
+    return list(column.tolist() if hasattr(column, "tolist") else column)
+
+
+def _lengths(rows: Tensor) -> Tensor:
+    """Rows come jagged, or dense if they are all of one length."""
+    return rows.offsets().diff() if rows.is_nested else torch.full((len(rows),), rows.shape[1])  # type: ignore[attr-defined]
+
+
+def _padded(rows: Tensor) -> Tensor:
+    return rows.to_padded_tensor(0) if rows.is_nested else rows
+
+
+def _numeric(parts: Mapping[str, Sequence[Any]]) -> dict[str, list[float | None]]:
+    """A reward function may also return text, such as the answer that it found."""
+    return {
+        str(name): [None if value is None else float(value) for value in values]
+        for name, values in parts.items()
+        if all(value is None or isinstance(value, Real | np.bool_) for value in values)
+    }

@@ -1,5 +1,6 @@
 """The manual's code runs, and its key table matches the logs."""
 
+import inspect
 import os
 import re
 
@@ -7,8 +8,10 @@ import pytest
 import torch
 
 import rlmetrics
+from rlmetrics.callbacks import RLMetricsCallback
 from tests.support.data import record, rollout
 from tests.support.ranks import ROOT, on_ranks
+from tests.support.runs import page_of, text_of
 from tests.support.tiny_model import save_tiny_model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -85,5 +88,24 @@ def test_the_key_reference_lists_exactly_the_logged_keys():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
+def test_every_setting_is_on_the_settings_page():
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"`(\w+)`", " ".join(cells))
+    assert sorted(listed) == sorted(inspect.signature(RLMetricsCallback).parameters)
+
+
+def test_the_tutorials_report_says_what_the_tutorial_promises(tmp_path):
+    run_blocks(code_of(ROOT / "docs" / "tutorial.md"))
+    assert "Sampler and trainer agree" in text_of(page_of(tmp_path / "logs" / "healthy"))
+    verdict = (
+        r"different temperatures: the sampler's is 0\.(69|7[01]).{20,25}\(worker w1\) From step 20"
+    )
+    assert re.search(verdict, text_of(page_of(tmp_path / "logs" / "faulty"))[:600])

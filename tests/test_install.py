@@ -58,6 +58,24 @@ def sources(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{repository.as_uri()}"}
 
 
+def test_a_checkout_without_symbolic_links_builds_the_same_wheel(sources, tmp_path):
+    run(
+        "git",
+        "clone",
+        "-c",
+        "core.symlinks=false",
+        sources["git"].removeprefix("git+"),
+        "plain",
+        cwd=tmp_path,
+    )
+    assert (tmp_path / "plain" / "rlmetrics" / "callbacks").is_file()
+    run(sys.executable, "-m", "build", "--no-isolation", "--wheel", cwd=tmp_path / "plain")
+    (wheel,) = tmp_path.glob("plain/dist/*.whl")
+    assert sorted(zipfile.ZipFile(wheel).namelist()) == sorted(
+        zipfile.ZipFile(sources["wheel"]).namelist()
+    )
+
+
 def test_the_wheel_holds_one_typed_package_with_every_module(sources):
     names = {
         name for name in zipfile.ZipFile(sources["wheel"]).namelist() if "dist-info" not in name

@@ -28,6 +28,7 @@ from tests.support.data import (
     numbers,
     record,
     rollout,
+    take,
     without_times,
 )
 from tests.support.fitting import Scripted, fit, tokens
@@ -241,6 +242,25 @@ def test_a_tensor_recorded_on_another_stream_is_read_once_it_is_there():
         tracker.record_rewards(values, group_ids=values.long())
     logs = tracker.step()
     assert [logs[key] for key in ("x", "by_env/0/x", "by_env/3/x", "pass_at_4")] == [2, 1, 3, 1]
+
+
+@one_gpu
+def test_small_calls_are_joined_on_their_own_stream_without_waiting():
+    batch, tracker = rollout(), RLTracker()
+    rows = [on_gpu(take(batch, slice(row, row + 1))) for row in range(24)]
+    for row in rows:
+        row["generation_mask"] = row["generation_mask"].long()
+    with torch.cuda.stream(torch.cuda.Stream()) if ON_CUDA else contextlib.nullcontext():
+        if ON_CUDA:
+            torch.cuda.synchronize()
+            torch.cuda._sleep(500_000_000)
+        with no_waiting():
+            for row in rows:
+                record(tracker, row, ["logprobs", "policy"])
+    expected = RLTracker()
+    for row in range(24):
+        record(expected, take(batch, slice(row, row + 1)), ["logprobs", "policy"])
+    assert_same(without_times(tracker.step()), without_times(expected.step()), rel=1e-4)
 
 
 def fit_with_queued_work(**settings):

@@ -99,7 +99,7 @@ def record_rollout(recorder: Recorder, rollout: Rollout, settings: Settings) -> 
 
 
 def _passed(rollout: Rollout, by_reward: Tensor) -> list[bool]:
-    """A shaped reward does not say whether the answer was right. verl's graders put that in `acc`."""
+    """A shaped reward does not say if the answer was right. verl's graders put that in `acc`."""
     verdicts = rollout.reward_parts.get("acc", [None] * len(by_reward))
     pairs = zip(verdicts, by_reward.tolist(), strict=False)
     return [bool(verdict) if verdict in (0, 1) else otherwise for verdict, otherwise in pairs]

@@ -49,7 +49,7 @@ class _Scores(NamedTuple):
 
 
 class RLMetricsMixin(_Trainer):  # type: ignore[misc]
-    """Adds rlmetrics' keys to the logs of a `GRPOTrainer` or `RLOOTrainer`, under `rlmetrics/train/`.
+    """Adds rlmetrics' keys to a `GRPOTrainer`'s or `RLOOTrainer`'s logs, under `rlmetrics/train/`.
 
     Use it as `class Trainer(RLMetricsMixin, GRPOTrainer)`.
 

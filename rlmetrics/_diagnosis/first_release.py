@@ -5,7 +5,7 @@ from rlmetrics._diagnosis.causes import Seen
 from rlmetrics._diagnosis.gaps import ENOUGH_IN_A_GROUP, ENOUGH_TOKENS, GAP_TABLE, Gaps
 from rlmetrics._diagnosis.result import Numbers
 from rlmetrics._state.fields import Sum
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 
 PART = "first release"
 LAYOUT = Layout(
@@ -16,7 +16,7 @@ LAYOUT = Layout(
 )
 
 
-def find_faults(stored: Totals, keys: Numbers, gaps: Gaps) -> list[Seen]:
+def find_faults(stored: FieldTotals, keys: Numbers, gaps: Gaps) -> list[Seen]:
     if gaps.tokens < ENOUGH_TOKENS:
         return []
     sums = {**stored, **keys}
@@ -30,7 +30,7 @@ def find_faults(stored: Totals, keys: Numbers, gaps: Gaps) -> list[Seen]:
     return [seen] if seen else []
 
 
-def _padding(totals: Totals, gaps: Gaps) -> Seen | None:
+def _padding(totals: FieldTotals, gaps: Gaps) -> Seen | None:
     """Attended padding changes the context, which moves tokens both ways, in padded rows only."""
     unpadded, padded = map(Gaps.from_table, totals["gaps_by_padding"])
     if min(unpadded.tokens, padded.tokens) < ENOUGH_IN_A_GROUP:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rlmetrics._diagnosis.causes import Seen
 from rlmetrics._diagnosis.rules import Evidence
 from rlmetrics._diagnosis.slices import bad_slices
-from rlmetrics._state.layout import Totals
+from rlmetrics._state.layout import FieldTotals
 
 _STEPS_FOR_A_SLICE = 5  # it must stand out in all but one of them
 _HISTORY = 64
@@ -49,7 +49,7 @@ class _Drift:
         self._steps: deque[_Step] = deque(maxlen=_HISTORY)
         self._alarm: tuple[_Step, float] | None = None  # its first step, and the baseline
 
-    def add(self, index: int, totals: Totals) -> Seen | None:
+    def add(self, index: int, totals: FieldTotals) -> Seen | None:
         if totals["doubt"] < _LEAST_DOUBT:
             return None
         lag = totals["lag"] / max(1, totals["lag_samples"])

@@ -13,7 +13,7 @@ from rlmetrics._diagnosis.result import SEVERITIES, Diagnosis, Finding, Numbers,
 from rlmetrics._diagnosis.search import find_faults
 from rlmetrics._diagnosis.slices import Axes, bad_slices, hidden_in_slice, without_entropy
 from rlmetrics._diagnosis.tokens import Tokens
-from rlmetrics._state.layout import Totals
+from rlmetrics._state.layout import FieldTotals
 
 _ROUTINE_OUTLIER_KL = 0.1  # mild outliers are routine in mixture-of-experts models
 _LOUDEST_NOISE_KL = 1.0  # int8 activations in a small model reach 0.6
@@ -25,7 +25,7 @@ _LEAVE_ROOM_FOR_OUTLIERS = ("temperature", "sampling_filter", "hidden_sampling")
 class Evidence(NamedTuple):
     """The mismatch's merged totals and keys, and what lies in the tables beside them."""
 
-    totals: Totals
+    totals: FieldTotals
     keys: Numbers
     slices: Axes
     worst: tuple[WorstToken, ...]

@@ -6,7 +6,7 @@ from rlmetrics._diagnosis.causes import Seen
 from rlmetrics._diagnosis.gaps import ENOUGH_TOKENS, Gaps
 from rlmetrics._diagnosis.result import Numbers
 from rlmetrics._kernels.histograms import JS_CENTRES, js_of_worst
-from rlmetrics._state.layout import Totals
+from rlmetrics._state.layout import FieldTotals
 
 
 def _gap_after_shift(totals: Numbers) -> float | None:
@@ -49,7 +49,7 @@ def unrelated(keys: Numbers, *, is_lagged: bool = False) -> Seen | None:
     )
 
 
-def outliers(totals: Totals, keys: Numbers, gaps: Gaps) -> Seen | None:
+def outliers(totals: FieldTotals, keys: Numbers, gaps: Gaps) -> Seen | None:
     """A few tokens lie far outside the bulk of the gaps, and hold most of the divergence."""
     bulk = gaps.typical(0.9)
     # An update moves a few rare tokens a long way, most of all once the policy has converged.

@@ -12,7 +12,7 @@ from torch import Tensor
 from rlmetrics._families.values import Concern, Values
 from rlmetrics._inputs.slices import Slices
 from rlmetrics._state.fields import Field, Sum
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import Labels, Measurement, Part
 from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.table import Table, TableName
@@ -81,20 +81,20 @@ class Family:
             return {}
         return {TableName(self.name, SKETCH): (Labels(), self.sketch.size)}
 
-    def totals(self, tables: Tables) -> Totals:
+    def totals(self, tables: Tables) -> FieldTotals:
         """Read the main fields, with those that a slice lacks as empty, and pass the sketch on."""
         main = tables.get("")
         return {**self._empty_totals, **(main.totals() if main else {}), SKETCH: tables.get(SKETCH)}
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         """Derive every key, with `None` for one that has nothing behind it."""
         raise NotImplementedError
 
-    def slice_values(self, totals: Totals) -> Values:
+    def slice_values(self, totals: FieldTotals) -> Values:
         values = self.values(totals)
         return {key: values[key] for key in self.slice_keys}
 
-    def concerns(self, totals: Totals, values: Values) -> Iterator[Concern]:
+    def concerns(self, totals: FieldTotals, values: Values) -> Iterator[Concern]:
         """Say what the user should hear of these totals."""
         for key, why in self.why_invalid.items():
             if count := values.get(key):
@@ -107,7 +107,7 @@ class Family:
         return list(self.values(self.totals({})))
 
     @cached_property
-    def _empty_totals(self) -> Totals:
+    def _empty_totals(self) -> FieldTotals:
         return self.layout.read(self.layout.empty_row)
 
     def _main_part(self, found: Mapping[str, Tensor | float], device: torch.device) -> Part:

@@ -10,7 +10,7 @@ from rlmetrics._inputs.slices import Slices
 from rlmetrics._inputs.tokens import read_tokens
 from rlmetrics._kernels.tensors import is_finite, masked_moments
 from rlmetrics._state.fields import Moments, Sum
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import Measurement
 
 _WHY_INVALID = {"invalid_critic_tokens": "tokens have a value or a return that is NaN or infinite"}
@@ -49,7 +49,7 @@ class CriticFamily(Family):
             parts += self._slice_parts(slices, per_sample)
         return Measurement(samples.device, parts, samples.faults)
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         mean, std = mean_and_std(totals["returns"])
         explained = None
         # The mean of equal returns may be rounded, which leaves them a spread of that size.

@@ -15,7 +15,7 @@ from rlmetrics._families.values import Values
 from rlmetrics._inputs.gradients import local_gradients
 from rlmetrics._kernels.tensors import working_dtype
 from rlmetrics._state.fields import Updates
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import Measurement
 
 # One rank's shard may overflow alone, and the other ranks' parts of that update must then go too.
@@ -61,7 +61,7 @@ class GradientFamily(Family):
     def without_autograd(self) -> AbstractContextManager[Any]:
         return torch.no_grad()  # views of a DTensor fail under inference_mode
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         squares, updates, invalid = totals["slots"].sum(1).tolist()
         return {
             "grad_norm": math.sqrt(squares / (updates - invalid)) if updates > invalid else None,

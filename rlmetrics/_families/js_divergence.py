@@ -13,14 +13,14 @@ from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.tokens import read_tokens
 from rlmetrics._kernels.gaps import gap_terms, keep_valid
 from rlmetrics._kernels.tensors import block_size, blocks
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import Measurement
 
 _SUMS = ("selected", "tokens", "js", "weighted_js", "ratio")
 WHY_INVALID = {"invalid_logprob_tokens": f"tokens have {BAD_LOGPROB}"}
 
 
-def js_values(totals: Totals) -> Values:
+def js_values(totals: FieldTotals) -> Values:
     """Both estimates, from the totals of this family or the mismatch."""
     bounded = ratio(totals["weighted_js"], (totals["tokens"] + totals["ratio"]) / 2)
     return {
@@ -62,7 +62,7 @@ class JSFamily(Family):
         part = self._main_part(dict(zip(_SUMS, added, strict=True)), samples.device)
         return Measurement(samples.device, [part], samples.faults)
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         values = js_values(totals)
         del values[
             "js_divergence_bounded" if self.estimator == "logcosh" else "js_divergence_error"

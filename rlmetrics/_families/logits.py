@@ -12,7 +12,7 @@ from rlmetrics._inputs.logits import read_logits
 from rlmetrics._inputs.slices import Slices
 from rlmetrics._kernels.tensors import is_finite, masked_max
 from rlmetrics._state.fields import Max
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import Measurement
 
 _WHY_INVALID = {"invalid_logit_tokens": "tokens have logits that hold NaN or +inf, or are all -inf"}
@@ -63,7 +63,7 @@ class LogitFamily(Family):
             parts += self._slice_parts(slices, {n: samples.total(x) for n, x in terms.items()})
         return Measurement(samples.device, parts, samples.faults)
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         tokens, finite = totals["tokens"], totals["finite_tokens"]
         return {
             "logit_js_mean": ratio(totals["js"], tokens),

@@ -28,7 +28,7 @@ from rlmetrics._kernels.tiles import Tiles
 from rlmetrics._kernels.token_sample import SAMPLE_TOKENS, TokenFacts, sample_flags, sample_tokens
 from rlmetrics._kernels.worst import COLUMNS, WORST_TOKENS, worst_tokens
 from rlmetrics._state.fields import LogSum, Lowest, Max, Moments, Sum
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import Labels, Measurement, Part
 from rlmetrics._state.table import TableName
 
@@ -146,7 +146,7 @@ class MismatchFamily(Family):
             return first_release.LAYOUT
         return super().layout_of(part, sliced=sliced)
 
-    def totals(self, tables: Tables) -> Totals:
+    def totals(self, tables: Tables) -> FieldTotals:
         stored = tables.get(first_release.PART)
         return super().totals(tables) | {first_release.PART: stored and stored.totals()}
 
@@ -201,7 +201,7 @@ class MismatchFamily(Family):
     def dense_tables(self) -> dict[TableName, tuple[Labels, int]]:
         return {TableName(self.name, axis=TURNS): (_ALL_TURNS, TURN_SLICES)}
 
-    def slice_values(self, totals: Totals) -> Values:
+    def slice_values(self, totals: FieldTotals) -> Values:
         tokens = totals["tokens"]
         return {
             "compared_tokens": Count(tokens),
@@ -211,7 +211,7 @@ class MismatchFamily(Family):
             "policy_lag_mean": ratio(totals["lag"], totals["lag_samples"]),
         }
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         tokens = totals["tokens"]
         rare, unlikely = totals["rare"], totals["unlikely"]
         tail, bulk = self._tail_and_bulk(totals) if tokens else (None, None)
@@ -244,7 +244,7 @@ class MismatchFamily(Family):
             **_spread_values(totals),
         }
 
-    def _tail_and_bulk(self, totals: Totals) -> tuple[float, float]:
+    def _tail_and_bulk(self, totals: FieldTotals) -> tuple[float, float]:
         tokens, mean = totals["tokens"], totals["js"] / totals["tokens"]
         tail, bulk = js_of_worst(totals["js_histogram"], self.tail_ratio * tokens, totals["js"])
         tail_mean = tail / (self.tail_ratio * tokens)
@@ -263,7 +263,7 @@ def _draw_sums(batch: LogprobBatch, entropy: Tensor) -> dict[str, Tensor]:
     return dict(zip(DRAW_SUMS, found, strict=True))
 
 
-def _pearson(totals: Totals) -> float | None:
+def _pearson(totals: FieldTotals) -> float | None:
     tokens, p, q = totals["tokens"], totals["p"], totals["q"]
     p_spread, q_spread = totals["pp"] - p * p / tokens, totals["qq"] - q * q / tokens
     if p_spread <= 1e-12 * totals["pp"] or q_spread <= 1e-12 * totals["qq"]:
@@ -272,7 +272,7 @@ def _pearson(totals: Totals) -> float | None:
     return max(-1.0, min(1.0, covariance / math.sqrt(p_spread) / math.sqrt(q_spread)))
 
 
-def _spread_values(totals: Totals) -> Values:
+def _spread_values(totals: FieldTotals) -> Values:
     # A state of the first release has tokens of which none of this is known.
     tokens = totals["tokens"] if totals["gaps"][0] == totals["tokens"] else 0
     ess = None

@@ -22,7 +22,7 @@ from rlmetrics._inputs.slices import Slices
 from rlmetrics._inputs.tokens import TokenBatch
 from rlmetrics._kernels.tensors import is_finite
 from rlmetrics._state.fields import Max, Min, Moments
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import Measurement, Part
 from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.table import Table, TableName
@@ -132,14 +132,14 @@ class OwnFamily(Family):
                 counts, items = valid.double().reshape(-1, 1), _SKETCH.items(values).flatten()
                 yield from slices.parts(name, COUNT, counts, items, sample_of_value)
 
-    def totals(self, tables: Tables) -> Totals:
+    def totals(self, tables: Tables) -> FieldTotals:
         mains = {part: table for part, table in tables.items() if part != SKETCH}
         stats = [stat for part in sorted(mains) for stat in part.split(",")] or self.stats
         merged = {"": Table.concat(list(mains.values())).merged()} if mains else {}
         totals = super().totals({**tables, **merged})
         return totals | {"stats": dict.fromkeys(stats)}
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         count, (mean, std) = totals["moments"][0], mean_and_std(totals["moments"])
         found: Values = {"mean": mean}
         if not totals["weighted"]:  # a mean that was already taken says nothing of the rest
@@ -156,10 +156,10 @@ class OwnFamily(Family):
         # Sums of values near the largest float may overflow.
         return {key: x if x is None or math.isfinite(x) else None for key, x in values.items()}
 
-    def slice_values(self, totals: Totals) -> Values:
+    def slice_values(self, totals: FieldTotals) -> Values:
         return self.values(totals)
 
-    def concerns(self, totals: Totals, values: Values) -> Iterator[Concern]:
+    def concerns(self, totals: FieldTotals, values: Values) -> Iterator[Concern]:
         key = self.key_of("invalid")
         if values[key]:
             yield Concern(

@@ -23,7 +23,7 @@ from rlmetrics._kernels.tensors import (
     masked_moments,
 )
 from rlmetrics._state.fields import Max, Min, Moments
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import Measurement
 
 _PER_TOKEN = ("logprobs", "old_logprobs", "ref_logprobs", "entropy", "advantages")
@@ -134,7 +134,7 @@ class PolicyFamily(Family):
             "clipped_high": mask & (gap > math.log1p(self.clip_high)) & (advantage > 0),
         }
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         low, high, clippable = totals["clipped_low"], totals["clipped_high"], totals["clip_tokens"]
         advantage_mean, advantage_std = mean_and_std(totals["advantage"])
         return {

@@ -13,7 +13,7 @@ from rlmetrics._families.values import Values, ratio
 from rlmetrics._inputs.convert import to_tensor
 from rlmetrics._inputs.samples import is_count
 from rlmetrics._state.fields import Ranks, Slowest, SlowestPace, Sum
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import Measurement
 
 
@@ -28,7 +28,7 @@ class StepTimeFamily(Family):
         pace = torch.stack([found["seconds"], torch.ones_like(found["seconds"])])
         return Measurement(device, [self._main_part({"seconds_and_steps": pace}, device)], faults)
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         return {"step_time": ratio(*totals["seconds_and_steps"].tolist())}
 
 
@@ -42,7 +42,7 @@ class ThroughputFamily(Family):
         found, faults = _read_amounts(device, num_tokens=num_tokens, seconds=seconds)
         return Measurement(device, [self._main_part(found, device)], faults)
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         """`totals["devices"]`, if given, replaces one device per rank."""
         devices = totals.get("devices", totals["ranks"])
         return {"throughput_per_gpu": ratio(totals["num_tokens"], totals["seconds"] * devices)}

@@ -18,7 +18,7 @@ from rlmetrics._families.workers import WORKERS
 from rlmetrics._families.worst import WORST, read_excerpts, read_worst
 from rlmetrics._kernels.draws import DRAW_SUMS
 from rlmetrics._kernels.token_sample import read_sampled
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import WHOLE, Label, Table, TableName
@@ -53,7 +53,7 @@ class SliceReading(NamedTuple):
     family: str
     axis: str
     name: str
-    totals: Totals
+    totals: FieldTotals
     values: Values
     is_automatic: bool = False
 
@@ -76,7 +76,7 @@ class Reading:
                 for label, rows in table.by_label().items():
                     if not is_hidden(label):
                         tables[family].setdefault((axis, label), {})[part] = rows
-        self.whole: dict[str, tuple[Totals, Values]] = {}
+        self.whole: dict[str, tuple[FieldTotals, Values]] = {}
         self.slices: list[SliceReading] = []
         for name in (*(n for n in families if n in tables), *sorted(tables.keys() - families)):
             self._read(name, tables[name], roster)

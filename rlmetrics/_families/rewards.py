@@ -20,7 +20,7 @@ from rlmetrics._inputs.slices import Slices
 from rlmetrics._kernels.groups import group_fields, summarise_rows
 from rlmetrics._kernels.tensors import masked_max, masked_min, masked_moments
 from rlmetrics._state.fields import Max, Min, Moments, Sum
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import Measurement, Part
 from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
@@ -116,7 +116,7 @@ class RewardFamily(Family):
         others = snapshot.only(lambda name: name.family != self.name)
         return Snapshot({**others.tables, **changed.tables})
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         mean, std = mean_and_std(totals["reward"])
         groups = totals["groups"]
         judged = groups if totals["judged_groups"] == groups else 0
@@ -137,7 +137,7 @@ class RewardFamily(Family):
             **(dict.fromkeys(per_group) if totals.get(TOO_MANY) else per_group),
         }
 
-    def slice_values(self, totals: Totals) -> Values:
+    def slice_values(self, totals: FieldTotals) -> Values:
         keys = "reward", "reward_std", "zero_variance_group_fraction"
         values = self.values(totals)
         return {key: values[key] for key in (*keys, *(f"pass_at_{k}" for k in self.pass_k))}

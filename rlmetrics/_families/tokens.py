@@ -17,7 +17,7 @@ from rlmetrics._inputs.slices import Slices
 from rlmetrics._inputs.turns import count_turns
 from rlmetrics._kernels.tensors import masked_max, masked_min
 from rlmetrics._state.fields import Max, Min
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import Measurement, Part
 from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.snapshot import Snapshot
@@ -85,7 +85,7 @@ class TokenFamily(Family):
         ]
         return Measurement(samples.device, parts, samples.faults)
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         samples, prompt, generation, env = (int(totals[name]) for name in ("samples", *_PARTS))
         return {
             "num_samples": Count(samples),
@@ -108,7 +108,7 @@ class TokenFamily(Family):
             "max_turns": extreme_count(totals["most_turns"]),
         }
 
-    def concerns(self, totals: Totals, values: Values) -> Iterator[Concern]:
+    def concerns(self, totals: FieldTotals, values: Values) -> Iterator[Concern]:
         for pair, remedy in _OVERLAPS.items():
             if tokens := int(totals[pair]):
                 first, second = pair.split("_")
@@ -118,7 +118,7 @@ class TokenFamily(Family):
                     f"counted twice. {remedy}",
                 )
 
-    def _length_quantile(self, totals: Totals, percent: int) -> float | None:
+    def _length_quantile(self, totals: FieldTotals, percent: int) -> float | None:
         estimate = self.sketch.quantile(totals[SKETCH], Fraction(percent, 100), totals["samples"])
         low, high = totals["shortest_generation"], totals["longest_generation"]
         return None if estimate is None else float(min(max(estimate, low), high))
@@ -145,7 +145,7 @@ class TrainedFamily(Family):
             parts += self._slice_parts(slices, {"samples": samples.keep, "tokens": tokens})
         return Measurement(samples.device, parts, samples.faults)
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         return {
             "num_trained_samples": Count(totals["samples"]),
             "num_trained_tokens": Count(totals["tokens"]),

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from rlmetrics._families.base import Family, Tables, sums
 from rlmetrics._families.values import Values, ratio
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.table import Table, TableName
 
 AXIS = "worker"
@@ -30,15 +30,15 @@ class WorkerFamily(Family):
     def layout_of(self, part: str, *, sliced: bool) -> Layout | None:
         return self.layout if sliced and not part else None
 
-    def totals(self, tables: Tables) -> Totals:
+    def totals(self, tables: Tables) -> FieldTotals:
         """Each field has one entry per worker."""
         rows = tables[""].rows if tables else self.layout.empty_row[None]
         return {name: rows[:, span.start] for name, span in self.layout.spans.items()}
 
-    def values(self, totals: Totals) -> Values:
+    def values(self, totals: FieldTotals) -> Values:
         return {}
 
-    def slice_values(self, totals: Totals) -> Values:
+    def slice_values(self, totals: FieldTotals) -> Values:
         return {
             "generation_throughput": _summed_rates(totals),
             "idle_fraction": ratio(float(totals["idle"].sum()), float(totals["seconds"].sum())),
@@ -52,7 +52,7 @@ class WorkerFamily(Family):
         return _summed_rates(totals), int((totals["generation"] > 0).sum())
 
 
-def _summed_rates(totals: Totals) -> float | None:
+def _summed_rates(totals: FieldTotals) -> float | None:
     generated = totals["generation"] > 0
     if totals["unknown"].any() or not totals["drains_with_tokens"][generated].any():
         return None

@@ -17,7 +17,7 @@ from rlmetrics._diagnosis.result import WorstToken
 from rlmetrics._kernels.excerpts import EXCERPTS, HEAD, read_tokens
 from rlmetrics._kernels.worst import KEYS, WORST_TOKENS
 from rlmetrics._state.fields import Array
-from rlmetrics._state.layout import Totals
+from rlmetrics._state.layout import FieldTotals
 from rlmetrics._state.measurement import Labels, Part
 from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
@@ -39,7 +39,7 @@ def label_parts(worst: Tensor, excerpts: Tensor, axes: Mapping[str, Labels]) -> 
         yield Part(TableName(WORST, axis), COUNT, exists.double()[:, None], labels, key)
 
 
-def one_label_for_all(totals: Totals, label: Label) -> Table:
+def one_label_for_all(totals: FieldTotals, label: Label) -> Table:
     keys = np.concatenate([_keys(totals["worst_tokens"]), _keys(totals["excerpts"]) + KEYS])
     return Table(COUNT, np.ones((len(keys), 1)), (label,), np.zeros_like(keys), keys)
 

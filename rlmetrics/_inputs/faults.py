@@ -1,4 +1,8 @@
-"""Faults: bad values that are found on the device, and so reported only once it is read."""
+"""Faults: bad values that are found on the device, and so reported only once it is read.
+
+A fault belongs to an argument. A call that has one is refused: all its data is left out. The
+diagnosis uses the word for something else, a mistake in the set-up of sampler or trainer.
+"""
 
 from collections.abc import Iterable
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from rlmetrics._devices import current_stream, move
 from rlmetrics._state.fields import ALL_ROWS, Array, Field, Grouping, Rows, library_of
 
-Totals = dict[str, Any]
+FieldTotals = dict[str, Any]
 """A vector read on the host: a float, or a NumPy array, under each field's name."""
 
 _Rule = Callable[[Rows, Grouping], Rows]
@@ -95,9 +95,9 @@ class Layout:
         merged = [rule(rows[..., span], by) for rule, span in runs]
         return library_of(rows).concatenate(merged, -1)
 
-    def read(self, row: Array) -> Totals:
+    def read(self, row: Array) -> FieldTotals:
         names, places, others = self._plain_scalars
-        totals: Totals = dict(zip(names, row[places].tolist(), strict=True))
+        totals: FieldTotals = dict(zip(names, row[places].tolist(), strict=True))
         for field in others:
             span = self.spans[field.name]
             value = row[span].reshape(field.shape) if field.shape else row.item(span.start)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from rlmetrics._state.fields import Array, ByIndex
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 
 Label: TypeAlias = str | int | None
 """A slice's value, or a text to count. `None` pools the slices that got no place of their own."""
@@ -132,7 +132,7 @@ class Table:
             for label, a, b in zip(self.labels, bounds, bounds[1:], strict=False)
         }
 
-    def totals(self) -> Totals:
+    def totals(self) -> FieldTotals:
         """Read a table of one row."""
         return self.layout.read(self.rows[0])
 

@@ -44,7 +44,7 @@ class Stopwatch:
 
     Args:
         running: Count time outside all phases from the start. An adapter leaves this off, and
-            says with `set_background` what its loop is doing.
+            says with `set_default_phase` what its loop is doing.
     """
 
     def __init__(self, clock: Clock, *, running: bool) -> None:
@@ -54,7 +54,9 @@ class Stopwatch:
         self._sheet = Timesheet(clock())
         self._sheet.switch(_NOBODY, OTHER if running else None)
         self._stacks: dict[Owner, list[str]] = {}
-        self._background: tuple[Owner, str | None] = (_NOBODY, None)
+        # Who runs the adapter's loop, and where its time goes while it is in no phase of its own.
+        self._loop_owner = _NOBODY
+        self._default_phase: str | None = None
         # Only the thread that steps is timed on the device: its queue says nothing of the others.
         self._stepping_thread = threading.current_thread()
         self._reporting: Owner | None = None
@@ -82,7 +84,7 @@ class Stopwatch:
                 del self._stacks[owner]
             self._switch(owner, event)
 
-    def set_background(self, label: str | None) -> None:
+    def set_default_phase(self, label: str | None) -> None:
         """Bill this thread's time outside all phases to `label`.
 
         `None` stops the clock, and touches no device.
@@ -91,7 +93,7 @@ class Stopwatch:
         self._stepping_thread = owner.thread
         event = None if label is None else self._mark(owner)
         with self._lock:
-            before, self._background = self._background[0], (owner, label)
+            before, self._loop_owner, self._default_phase = self._loop_owner, owner, label
             if before not in (owner, _NOBODY):
                 self._switch(before, event)
             self._switch(owner, event)
@@ -149,7 +151,7 @@ class Stopwatch:
         return self._queue.mark() if is_timed else None
 
     def _switch(self, owner: Owner, event: Any) -> None:
-        now, loop = self._clock(), self._background[0]
+        now, loop = self._clock(), self._loop_owner
         for each in (owner, loop) if loop.thread is owner.thread and loop != owner else (owner,):
             if event is not None or self._untimed:
                 self._untimed.append(_Switch(now, event, each, self._label(each)))
@@ -159,15 +161,15 @@ class Stopwatch:
 
     def _label(self, owner: Owner) -> str | None:
         stack = self._stacks.get(owner, ())
-        background = self._background[1] if owner == self._background[0] else None
-        if PAUSED in stack or background == PAUSED:
+        default = self._default_phase if owner == self._loop_owner else None
+        if PAUSED in stack or default == PAUSED:
             return PAUSED
         if stack:
             return stack[-1]
         # While the thread runs tasks that are in phases, it is not doing what the adapter said.
-        if background and any(other.thread is owner.thread for other in self._stacks):
+        if default and any(other.thread is owner.thread for other in self._stacks):
             return OTHER
-        return background
+        return default
 
     def _catch_up(self, finished: float, age_of: Callable[[Any], float | None]) -> None:
         """Move each switch to the moment at which the device reached it, and bill them in order."""

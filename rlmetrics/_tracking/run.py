@@ -109,11 +109,11 @@ class Run:
     def stop(self) -> None:
         """Stop the clock. It touches neither the device nor the other ranks."""
         self.evaluation, self.is_training = None, False
-        self.training.stopwatch.set_background(None)
+        self.training.stopwatch.set_default_phase(None)
 
     def mark(self, phase: str | None) -> None:
         """Say what the loop is doing outside the user's phases. `None` stops the clock."""
-        self.recorder.stopwatch.set_background(phase and self._declared(phase))
+        self.recorder.stopwatch.set_default_phase(phase and self._declared(phase))
 
     def phase(self, name: str) -> TimedBlock:
         return TimedBlock(self._handle, self._declared(name))
@@ -155,7 +155,7 @@ class Run:
 
     def enter_evaluation(self, dataloaders: int, *, is_trial: bool) -> None:
         """Pause training, and record apart for each dataloader. A trial raises at bad input."""
-        self.training.stopwatch.set_background(PAUSED)
+        self.training.stopwatch.set_default_phase(PAUSED)
         recorders = [Recorder(self.reporter, running=False) for _ in range(dataloaders)]
         for recorder in recorders:
             recorder.strict |= is_trial

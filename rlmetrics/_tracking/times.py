@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rlmetrics._families.tokens import count_tokens, count_trained_tokens
 from rlmetrics._families.values import Values, ratio
 from rlmetrics._state.fields import Headcount, Max, Slowest, Straggler, Sum, Worst
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Table, TableName
 from rlmetrics._timing.timesheet import OTHER, PAUSED, Lap
@@ -89,7 +89,7 @@ class Times:
     """The times of one or more steps, added up, after the merge across ranks."""
 
     phases: Sequence[str]
-    totals: Totals
+    totals: FieldTotals
 
     @classmethod
     def of(cls, snapshot: Snapshot, phases: Sequence[str]) -> "Times":

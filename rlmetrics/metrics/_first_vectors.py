@@ -9,12 +9,12 @@ from typing import NamedTuple
 from rlmetrics._families.base import Family
 from rlmetrics._families.rewards import RewardFamily
 from rlmetrics._state.fields import Array, Max, Min, Moments, Sum
-from rlmetrics._state.layout import Layout, Totals
+from rlmetrics._state.layout import FieldTotals, Layout
 
 
 class _Format(NamedTuple):
     sums: str = ""
-    checked: str = ""
+    faults: str = ""  # the arguments whose refused calls are counted
     maxima: str = ""
     minima: str = ""
     moments: str = ""
@@ -24,7 +24,7 @@ class _Format(NamedTuple):
         return Layout(
             *(Sum(name, (size,)) for name, size in self.arrays),
             *map(Sum, self.sums.split()),
-            *(Sum(f"refused {name}") for name in self.checked.split()),
+            *(Sum(f"fault {name}") for name in self.faults.split()),
             *map(Max, self.maxima.split()),
             *map(Min, self.minima.split()),
             *map(Moments, self.moments.split()),
@@ -69,12 +69,12 @@ _FORMATS = {
         "samples flat_groups group_std", "sample_mask", "largest", "smallest", "reward"
     ),
     "gradients": _Format(arrays=(("slots", 96),)),
-    "step_time": _Format(checked="seconds", arrays=(("seconds_and_steps", 2),)),
+    "step_time": _Format(faults="seconds", arrays=(("seconds_and_steps", 2),)),
     "throughput": _Format("num_tokens seconds other_ranks", "num_tokens seconds"),
 }
 
 
-def read_first_vector(family: Family, vector: Array) -> tuple[Totals, list[str]] | None:
+def read_first_vector(family: Family, vector: Array) -> tuple[FieldTotals, list[str]] | None:
     """Return today's fields and the refused arguments, or `None` if this is no such vector."""
     known = _FORMATS.get(family.name)
     if known is None:
@@ -85,11 +85,11 @@ def read_first_vector(family: Family, vector: Array) -> tuple[Totals, list[str]]
     layout = known.layout()
     if len(vector) != layout.size or vector[0] < 0:
         return None
-    fields: Totals = layout.read(vector) | {"calls": 1}
+    fields: FieldTotals = layout.read(vector) | {"calls": 1}
     if isinstance(family, RewardFamily):
         places = [k - 1 for k in family.pass_k]
         fields["groups"] = fields["groups_by_k"][0]
         fields["pass_chances"] = fields["passes_by_k"][places]
         fields["large_groups"] = fields["groups_by_k"][places]
     fields["ranks"] = fields.get("other_ranks", 0) + 1
-    return fields, [name for name in known.checked.split() if fields[f"refused {name}"]]
+    return fields, [name for name in known.faults.split() if fields[f"fault {name}"]]

@@ -6,13 +6,13 @@ import numpy as np
 
 from rlmetrics._families.values import Values
 from rlmetrics._kernels.histograms import JS_EDGES
-from rlmetrics._state.layout import Totals
+from rlmetrics._state.layout import FieldTotals
 
 _BANDS = {"rare": "under 0.01", "mid": "0.01 to 0.5", "likely": "0.5 and above"}
 _BINS_PER_BAR = 10
 
 
-def plot_mismatch(totals: Totals, values: Values, axes: Any) -> tuple[Any, Any]:
+def plot_mismatch(totals: FieldTotals, values: Values, axes: Any) -> tuple[Any, Any]:
     try:
         import matplotlib.pyplot as plt
     except ModuleNotFoundError as error:
@@ -28,7 +28,7 @@ def plot_mismatch(totals: Totals, values: Values, axes: Any) -> tuple[Any, Any]:
     return first.get_figure(), axes
 
 
-def _draw_gaps(ax: Any, totals: Totals) -> None:
+def _draw_gaps(ax: Any, totals: FieldTotals) -> None:
     histogram = totals["js_histogram"]
     gaps = 2 * (JS_EDGES + np.log1p(np.sqrt(-np.expm1(-2 * JS_EDGES))))  # inverts log cosh(d/2)
     if (used := np.flatnonzero(histogram[1:]) + 1).size:

@@ -22,8 +22,10 @@ class RecordKeeper:
         log_dir: Where the latest step went. A checkpoint holds it, for a resume to point to.
     """
 
-    def __init__(self, settings: Settings, warn: Callable[[str, str], None], log_dir: Any) -> None:
-        self._settings, self._warn = settings, warn
+    def __init__(
+        self, settings: Settings, warn: Callable[[str, str], None], log_dir: Any, *, diagnoses: bool
+    ) -> None:
+        self._settings, self._warn, self._diagnoses = settings, warn, diagnoses
         self.log_dir = log_dir if isinstance(log_dir, str) else None
         self._writer: RecordWriter | None = None
 
@@ -36,7 +38,7 @@ class RecordKeeper:
         elif self._writer is None or self._writer.log_dir != log_dir:
             self._writer = RecordWriter(
                 log_dir,
-                self._settings.recorded,
+                self._settings.recorded | {"diagnoses": self._diagnoses},
                 first_step=totals.steps,
                 seconds=totals.step_seconds,
                 earlier_log_dir=self.log_dir,

@@ -28,13 +28,15 @@ class Report:
     roster: Roster
     remembered: Seen | None = None  # what earlier steps add to the diagnosis; set before any use
     severity: int | None = None  # of several steps, which cannot be diagnosed again one by one
+    diagnoses: bool = True  # whether a single step gets a severity
 
     def followed_by(self, later: "Report") -> "Report":
         severities = [
             report.worst_severity for report in (self, later) if report.worst_severity is not None
         ]
         both = Snapshot.across_steps([self.snapshot, later.snapshot])
-        return Report(self.settings, both, later.roster, None, max(severities, default=None))
+        worst = max(severities, default=None)
+        return Report(self.settings, both, later.roster, severity=worst, diagnoses=self.diagnoses)
 
     @cached_property
     def reading(self) -> Reading:
@@ -75,7 +77,7 @@ class Report:
     @cached_property
     def worst_severity(self) -> int | None:
         """The worst diagnosis of its steps. A step whose mask was empty has none."""
-        if self.times.steps > 1 or not self.settings.diagnoses or "logprobs" not in self.recorded:
+        if self.times.steps > 1 or not self.diagnoses or "logprobs" not in self.recorded:
             return self.severity
         is_empty = not self.reading.whole["logprobs"][0]["selected"]
         return None if is_empty else SEVERITIES.index(self.diagnosis.severity)

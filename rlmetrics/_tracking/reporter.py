@@ -31,6 +31,7 @@ class Reporter:
         other_prefixes: Those of the loops beside training.
         also_shared: An adapter's settings on which the ranks must agree.
         declared: Own values that an adapter knows beforehand.
+        diagnoses: Diagnose each step. Otherwise that is done only when the user asks.
 
     Attributes:
         log_dir: Where the run record goes, if anywhere.
@@ -45,7 +46,10 @@ class Reporter:
         other_prefixes: Sequence[str] = (),
         also_shared: Mapping[str, str] | None = None,
         declared: Sequence[OwnFamily] = (),
+        *,
+        diagnoses: bool = True,
     ) -> None:
+        self._diagnoses = diagnoses
         self.settings, self.peers = settings, Peers(process_group)
         prefixes = [settings.prefix, *other_prefixes]
         self.naming = Naming(all_keys(settings), prefixes, settings.rename or {}, declared)
@@ -57,7 +61,7 @@ class Reporter:
 
     def forget_run(self) -> None:
         self.totals = RunTotals()
-        self.record = RecordKeeper(self.settings, self.warn, None)
+        self.record = RecordKeeper(self.settings, self.warn, None, diagnoses=self._diagnoses)
         self._refused_calls = 0
         self._history = History()
         self.roster = Roster(self.settings.max_slices)
@@ -129,14 +133,16 @@ class Reporter:
     def load_state(self, state: Mapping[str, Any]) -> None:
         totals = RunTotals.from_state(state)
         self.totals, self.roster = totals, self.roster.with_state(state.get("names", ()))
-        self.record = RecordKeeper(self.settings, self.warn, state.get("log_dir"))
+        self.record = RecordKeeper(
+            self.settings, self.warn, state.get("log_dir"), diagnoses=self._diagnoses
+        )
         self._history = History()
 
     def close_step(self, step: Snapshot, *, is_training: bool = False) -> Report:
         """Turn the merged snapshot of all ranks into a report."""
         step = with_trained_load(refusals.faults_as_notices(step))
         self.roster, step = close_step(step, self.settings.families, self.roster)
-        report = Report(self.settings, step, self.roster)
-        if is_training and self.settings.diagnoses and report.evidence:
+        report = Report(self.settings, step, self.roster, diagnoses=self._diagnoses)
+        if is_training and self._diagnoses and report.evidence:
             report.remembered = self._history.add(self.totals.steps, report.evidence)
         return report

@@ -57,11 +57,15 @@ class Run:
         self.settings = settings
         self.group_size = None if group_size is None else _checks.count("group_size", group_size)
         self.alarms = Alarms(on_mismatch)
-        settings.diagnoses = on_mismatch != "ignore"
         self.prefixes = {loop: _prefix_of(loop, settings.prefix) for loop in other_loops}
         shared = {"on_mismatch": repr(on_mismatch)}
         self.reporter = Reporter(
-            settings, process_group, [*self.prefixes.values()], shared, declared
+            settings,
+            process_group,
+            [*self.prefixes.values()],
+            shared,
+            declared,
+            diagnoses=on_mismatch != "ignore",
         )
         self.warn = self.reporter.warn
         self.training = Recorder(self.reporter, running=False)

@@ -66,7 +66,6 @@ class Settings:
         _checks.flag("is_replica", self.is_replica)
         _checks.clock(self.clock)
         _checks.choice("on_bad_input", self.on_bad_input, ("raise", "warn"))
-        self.diagnoses = True  # each step; an adapter may turn that off
         self.max_slices = Roster(self.max_slices).max_slices
         self._check_log_dir()
         self._check_phases()
@@ -96,8 +95,7 @@ class Settings:
     def recorded(self) -> dict[str, Any]:
         """What the run record says of them."""
         left_out = ("clock", "log_dir")
-        values = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
-        return values | {"diagnoses": self.diagnoses}
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
 
     def check_phase(self, name: str) -> None:
         if name not in self.phases:

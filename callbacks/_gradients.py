@@ -8,6 +8,7 @@ from torch.amp.grad_scaler import GradScaler, OptState
 
 from rlmetrics._inputs.gradients import DEEPSPEED_REMEDY, UnknownGradientsError
 from rlmetrics._tracking.run import Run
+from rlmetrics.callbacks._trainer import is_a
 
 
 def record_gradients(run: Run, trainer: Any, pl_module: nn.Module, optimizer: Any) -> None:
@@ -32,7 +33,7 @@ def gradient_source(
     """
     strategy = trainer.strategy
     if strategy.handles_gradient_accumulation:
-        is_deepspeed = _is_a(strategy, "DeepSpeedStrategy")
+        is_deepspeed = is_a(strategy, "DeepSpeedStrategy")
         remedy = DEEPSPEED_REMEDY if is_deepspeed else "Log the strategy's own norm instead."
         raise UnknownGradientsError(
             f"{type(strategy).__name__} accumulates gradients by itself, so those that Lightning's "
@@ -53,7 +54,7 @@ def _remaining_loss_scale(trainer: Any, optimizer: Any) -> Tensor | None:
             return None
         if scaler._per_optimizer_states.get(id(optimizer), {}).get("stage") is OptState.UNSCALED:
             return None
-        if _is_a(plugin, "MixedPrecision", "FSDPPrecision"):
+        if is_a(plugin, "MixedPrecision", "FSDPPrecision"):
             one = torch.ones((), dtype=torch.float32, device=trainer.strategy.root_device)
             return scaler.scale(one)  # get_scale() would wait for the device
     raise UnknownGradientsError(
@@ -62,8 +63,3 @@ def _remaining_loss_scale(trainer: Any, optimizer: Any) -> Tensor | None:
         "`get_tracker(self).record_gradients(self.trainer.model, loss_scale=...)` in the module's "
         "`on_before_optimizer_step`."
     )
-
-
-def _is_a(instance: Any, *names: str) -> bool:
-    """By name, because `lightning` and `pytorch_lightning` each have their own classes."""
-    return any(kind.__name__ in names for kind in type(instance).__mro__)

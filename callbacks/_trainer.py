@@ -36,11 +36,15 @@ def show(trainer: Any, logs: Mapping[str, float], prog_bar: Mapping[str, str]) -
     show_in_bar(trainer, {name: logs[name] for name in captions}, captions)
 
 
+def is_a(instance: Any, *names: str) -> bool:
+    """By name, since `lightning`, `pytorch_lightning` and Fabric each have their own classes."""
+    return any(kind.__name__ in names for kind in type(instance).__mro__)
+
+
 def own_log_dir(trainer: Any) -> Any:
     """Other loggers share their folder among runs, and `trainer.log_dir` is a collective."""
-    # Names, since `lightning`, `pytorch_lightning` and Fabric each have these classes.
     for logger in trainer.loggers if trainer.is_global_zero else ():
-        if {kind.__name__ for kind in type(logger).__mro__} & {"CSVLogger", "TensorBoardLogger"}:
+        if is_a(logger, "CSVLogger", "TensorBoardLogger"):
             return logger.log_dir
     return None
 

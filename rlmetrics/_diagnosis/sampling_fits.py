@@ -108,7 +108,11 @@ def _ban_on_repeats(tokens: Tokens, fitted: Fit) -> Seen | None:
 
 def _mass_cut(tokens: Tokens) -> tuple[float, float]:
     """The share of the trainer's mass that the sampler never draws from, and its z-score."""
-    ratios = np.exp(tokens.gap[tokens.is_distinct].clip(max=4))
+    return _shortfall(np.exp(tokens.gap[tokens.is_distinct].clip(max=4)))
+
+
+def _shortfall(ratios: Array) -> tuple[float, float]:
+    """How far the ratios' mean lies below 1, and its z-score."""
     cut = 1 - float(ratios.mean())
     return cut, cut * math.sqrt(len(ratios)) / max(float(ratios.std()), 1e-9)
 
@@ -122,9 +126,8 @@ def _temperature(tokens: Tokens, fitted: Fit | None, *, beside_penalty: bool) ->
         return None
     is_clear = fitted.temperature_sigmas >= _SIGMAS
     is_clear &= fitted.explained >= _least_explained(fitted, is_disturbed)
-    if (
-        tokens.is_fickle and fitted.log_temperature > 0
-    ):  # one update can sharpen all of a small task
+    # One update can sharpen all of a small task.
+    if tokens.is_fickle and fitted.log_temperature > 0:
         is_clear &= fitted.explained >= 0.85
     by_signs = None
     if not fitted.has_entropy and not beside_penalty and (is_clear or not tokens.is_lagged):
@@ -166,8 +169,7 @@ def _filter(tokens: Tokens, *, temperature: Seen | None, beside_penalty: bool) -
     # A filter that leaves one token makes the sampler certain of it. So does coarse rounding.
     is_alone = (distinct.sampler > _CERTAIN) & (distinct.trainer < _UNCERTAIN)
     if len(ratios) >= 2 * FEWEST_TO_FIT:
-        cut = 1 - float(ratios.mean())
-        sigmas = cut * math.sqrt(len(ratios)) / max(float(ratios.std()), 1e-9)
+        cut, sigmas = _shortfall(ratios)
         moved = distinct.informative.gap
         lowered = float((moved < 0).mean()) if len(moved) >= FEWEST_TO_FIT else 0.0
         leaves_one = is_alone.sum() >= 5 and (beside_others or (sigmas >= 4 and lowered >= 0.6))

@@ -157,8 +157,13 @@ def trained_fraction(values: Values) -> Values:
     return {"trained_fraction": None if trained is None else ratio(trained, total or 0)}
 
 
+def check_stage(stage: Any) -> str:
+    return _checks.choice("stage", stage, get_args(Stage))
+
+
 def family_of_stage(stage: Any) -> str:
-    is_trained = _checks.choice("stage", stage, get_args(Stage)) == "trained"
+    """It takes a bad stage too, since the call that is refused for it must count somewhere."""
+    is_trained = isinstance(stage, str) and stage == "trained"
     return TrainedFamily.name if is_trained else TokenFamily.name
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from rlmetrics._devices import move
 from rlmetrics._inputs.logprobs import is_bad_lag
 from rlmetrics._inputs.own_values import Weights
+from rlmetrics._inputs.samples import is_not_binary
 from rlmetrics._inputs.small_calls import SmallCall
 
 
@@ -70,7 +71,7 @@ class _TensorCalls:
         }
         if "sample_mask" in columns:
             flags = self._tensor(columns["sample_mask"])
-            self._refuse("sample_mask", _is_not_binary(flags))
+            self._refuse("sample_mask", is_not_binary(flags))
             self._keep = self._keep & flags.bool()
         if self._is_packed:
             columns["cu_seqlens"] = self._offsets = self._joined_offsets()
@@ -117,7 +118,7 @@ class _TensorCalls:
         for name in tokens.keys() & {"mask", "generation_mask"}:
             if tokens[name].dtype != torch.bool:
                 self._refuse(
-                    name if "mask" in tokens else "mask", self._any(_is_not_binary(tokens[name]))
+                    name if "mask" in tokens else "mask", self._any(is_not_binary(tokens[name]))
                 )
                 tokens[name] = tokens[name].bool()
         return tokens
@@ -140,7 +141,7 @@ class _TensorCalls:
             pieces = [part for piece in pieces for part in (piece, piece[:1])]
         mask = move(_stacked(pieces), self._device)
         if mask.dtype != torch.bool:
-            self._refuse("prompt_mask", _is_not_binary(mask).any(1))
+            self._refuse("prompt_mask", is_not_binary(mask).any(1))
         columns = torch.arange(1, mask.shape[1] + 1, device=self._device)
         ends = self._per_call((mask.bool() * columns).amax(1))
         return mask.bool() | (columns > ends[self._call, None])
@@ -164,10 +165,6 @@ class _TensorCalls:
 
     def _sent(self, values: Any) -> Tensor:
         return move(torch.from_numpy(values), self._device)
-
-
-def _is_not_binary(values: Tensor) -> Tensor:
-    return (values != 0) & (values != 1)
 
 
 def _stacked(pieces: list[Tensor]) -> Tensor:

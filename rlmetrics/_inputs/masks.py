@@ -8,7 +8,7 @@ from torch import Tensor
 from rlmetrics._devices import move
 from rlmetrics._inputs.ragged import Ragged, Rows, locate_slots
 from rlmetrics._inputs.rows import to_rows
-from rlmetrics._inputs.samples import Samples
+from rlmetrics._inputs.samples import Samples, is_not_binary
 
 
 class RaggedMask(NamedTuple):
@@ -37,7 +37,7 @@ def check_ragged(name: str, mask: Ragged, samples: Samples) -> RaggedMask:
     rows, positions = locate_slots(lengths, len(values))
     kept = samples.keep[rows] & (positions < lengths[rows])
     if values.dtype != torch.bool:
-        samples.refuse_if(name, ((values != 0) & (values != 1) & kept).any())
+        samples.refuse_if(name, (is_not_binary(values) & kept).any())
     flags = values.bool() & kept
     counts = torch.zeros_like(lengths).scatter_add_(0, rows, flags.long())
     width = lengths.amax() if mask.longest is None else mask.longest

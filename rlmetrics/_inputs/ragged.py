@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlmetrics._devices import move
+from rlmetrics._kernels.tensors import locate_in_rows
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,7 @@ def row_of_each_slot(lengths: Tensor, slots: int) -> Tensor:
 
 def locate_slots(lengths: Tensor, slots: int) -> tuple[Tensor, Tensor]:
     """Return the row of each slot of joined rows, and its position within that row."""
-    rows = row_of_each_slot(lengths, slots)
-    return rows, torch.arange(slots, device=lengths.device) - (lengths.cumsum(0) - lengths)[rows]
+    return locate_in_rows(torch.arange(slots, device=lengths.device), lengths, lengths.cumsum(0))
 
 
 def stored(rows: Rows) -> Tensor:

@@ -19,6 +19,10 @@ def is_count(values: Tensor) -> Tensor:
     return (values >= 0) & (values % 1 == 0)
 
 
+def is_not_binary(values: Tensor) -> Tensor:
+    return (values != 0) & (values != 1)
+
+
 class Samples:
     """Reads the per-sample arguments of one call, and collects the faults found on the device.
 
@@ -148,7 +152,7 @@ class Samples:
         mask = move(mask, self.device)
         if mask.dtype != torch.bool and mask.numel():
             if packed:
-                self.refuse_if(name, self.select((mask != 0) & (mask != 1)).any())
+                self.refuse_if(name, self.select(is_not_binary(mask)).any())
             elif mask.is_floating_point():
                 self.require(name, (mask - 1).mul_(mask).abs_().amax(1) == 0)
             else:

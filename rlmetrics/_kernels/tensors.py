@@ -98,6 +98,15 @@ def masked_moments(values: Tensor, mask: Tensor) -> Tensor:
     return torch.stack([count, mean, deviation], dim=-1)
 
 
+def locate_in_rows(slots: Tensor, lengths: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """For rows laid end to end, return each slot's row and its position within that row.
+
+    `ends` is the running sum of `lengths`. Slots beyond the last row go with it.
+    """
+    rows = torch.searchsorted(ends[:-1], slots, right=True)
+    return rows, slots - (ends - lengths)[rows]
+
+
 def add_by_segment(totals: Tensor, segments: Tensor, values: Tensor) -> None:
     """Add `[terms, n]` values to float64 `[terms, places]`, at `segments` that come in runs."""
     if not values.is_cpu:

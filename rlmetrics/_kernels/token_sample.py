@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from rlmetrics._kernels.gaps import validity
+from rlmetrics._kernels.tensors import locate_in_rows
 from rlmetrics._state.fields import Array, keep_lowest
 
 SAMPLE_TOKENS = 2816  # as many as leave a snapshot under 64 KB
@@ -156,8 +157,8 @@ def _expand(sizes: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
     if sizes.is_cpu:  # where looking costs no wait
         most = max(1, min(most, int(ends[-1])))
     members = torch.arange(most, device=sizes.device)
-    group = torch.searchsorted(ends[:-1], members, right=True)
-    return group, members - (ends - sizes)[group], members < ends[-1]
+    group, place = locate_in_rows(members, sizes, ends)
+    return group, place, members < ends[-1]
 
 
 def _slots_of(mask: Tensor, ordinals: Tensor) -> Tensor:

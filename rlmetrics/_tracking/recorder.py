@@ -15,7 +15,7 @@ from rlmetrics._families.own_values import OWN, check_name, check_stats, own_fam
 from rlmetrics._families.roster import Roster
 from rlmetrics._families.tokens import (
     TokenFamily,
-    TrainedFamily,
+    check_stage,
     count_tokens,
     count_trained_tokens,
     family_of_stage,
@@ -108,8 +108,9 @@ class Recorder:
         try:
             self.add(name, arguments, names)
         except Exception as error:
-            is_trained = isinstance(stage := arguments.get("stage"), str) and stage == "trained"
-            self.refuse(error, {TrainedFamily.name if is_trained else name: 1}, names)
+            if name == TokenFamily.name:
+                name = family_of_stage(arguments.get("stage"))
+            self.refuse(error, {name: 1}, names)
 
     @never_traced
     def add(
@@ -275,7 +276,8 @@ class Recorder:
             with family.without_autograd():
                 arguments, faults = join(calls)
                 measurement = family.measure(**arguments)
-                if faults:  # they are out of the data, but one that is left out is also no call
+                # Refused calls are filler rows already. If all are, not even a call may count.
+                if faults:
                     all_refused = torch.stack(list(faults.values())).any(0).all()
                     measurement = measurement._replace(faults={"": all_refused}).screened()
                 found = refusals.fault_parts(_counted_as(family), faults, names or {})
@@ -296,7 +298,7 @@ class Recorder:
             self._context.naming.check_own(family)
             return family
         if name == TokenFamily.name:
-            name = family_of_stage(arguments.pop("stage", "generated"))
+            name = family_of_stage(check_stage(arguments.pop("stage", "generated")))
         elif name == GradientFamily.name:
             arguments["update"] = self._calls[name]
         return self._settings.families[name]

@@ -8,6 +8,7 @@ from rlmetrics._families.tokens import (
     Stage,
     TokenFamily,
     TrainedFamily,
+    check_stage,
     family_of_stage,
     trained_fraction,
 )
@@ -59,7 +60,7 @@ class TokenCounts(MergeableMetric):
         `stage="trained"` counts what one pass trained on, apart from what was generated.
         """
         self._record(
-            family=_STAGES[family_of_stage(stage)],
+            family=_STAGES[family_of_stage(check_stage(stage))],
             prompt_mask=prompt_mask,
             prompt_lengths=prompt_lengths,
             generation_mask=generation_mask,

@@ -38,6 +38,7 @@ def join(calls: Sequence[SmallCall]) -> Joined:
 
 
 def _with_dicts(columns: dict[Any, Any]) -> dict[str, Any]:
+    """Turn names such as `("by", "env")` back into entries of a dict argument."""
     arguments: dict[str, Any] = {}
     for name, column in columns.items():
         if isinstance(name, tuple):
@@ -56,11 +57,12 @@ class _TensorCalls:
         self._calls, self._device = calls, calls[0].device
         self._is_packed = "cu_seqlens" in calls[0].samples
         sizes = np.array([call.count + self._is_packed for call in calls])
+        # For each joined sample: its call, its row in that call, and that call's real samples.
         self._host_call = np.arange(len(calls)).repeat(sizes)
         self._row = np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
         self._count = (sizes - self._is_packed).repeat(sizes)
-        self._call = self._sent(self._host_call)
-        self._keep = self._sent(self._row < self._count)
+        self._call = self._on_device(self._host_call)
+        self._keep = self._on_device(self._row < self._count)
         self._offsets: Tensor | None = None
         self._faults: dict[str, Tensor] = {}
 
@@ -83,9 +85,11 @@ class _TensorCalls:
             columns["prompt_mask"] = self._prompt_mask()
         columns |= self._tokens()
         if "trainer_logprobs" in columns:
-            columns.setdefault("sample_ids", self._sent(self._row))
+            columns.setdefault("sample_ids", self._on_device(self._row))
             if self._is_packed:
-                columns["pack_places"] = self._sent((1 + (self._row > 0)) * (self._count > 1))
+                # As `sample_flags` wants: 1 for a pack's first, 2 for the others, 0 if it is alone.
+                places = np.where(self._row == 0, 1, 2) * (self._count > 1)
+                columns["pack_places"] = self._on_device(places)
         if self._device.type == "cpu":  # where looking costs no wait
             self._faults = {name: bad for name, bad in self._faults.items() if bad.any()}
         if self._faults:
@@ -96,6 +100,7 @@ class _TensorCalls:
         return Joined(_with_dicts(columns), self._faults)
 
     def _column(self, name: Any) -> Any:
+        """Join a per-sample argument. A pack's filler sample repeats its first entry."""
         pieces = [call.samples[name] for call in self._calls]
         if isinstance(pieces[0], list):
             return [x for piece in pieces for x in piece + piece[:1] * self._is_packed]
@@ -114,22 +119,25 @@ class _TensorCalls:
             widths = np.array([call.width for call in self._calls])[self._host_call]
             if not tokens.keys() & {"mask", "generation_mask"} and widths.min() < widths.max():
                 slots = torch.arange(int(widths.max()), device=self._device)
-                tokens["mask"] = slots < self._sent(widths)[:, None]
+                tokens["mask"] = slots < self._on_device(widths)[:, None]
         for name in tokens.keys() & {"mask", "generation_mask"}:
             if tokens[name].dtype != torch.bool:
-                self._refuse(
-                    name if "mask" in tokens else "mask", self._any(is_not_binary(tokens[name]))
-                )
+                # Without a `mask`, the generation mask serves as one, and is reported as one.
+                reported = name if "mask" in tokens else "mask"
+                self._refuse(reported, self._any_in_sample(is_not_binary(tokens[name])))
                 tokens[name] = tokens[name].bool()
         return tokens
 
     def _joined_offsets(self) -> Tensor:
         bounds = move(torch.cat([call.samples["cu_seqlens"] for call in self._calls]), self._device)
         widths = np.array([call.width for call in self._calls])
-        width, start = (self._sent(x[self._host_call]) for x in (widths, widths.cumsum() - widths))
-        is_first = self._sent(self._row == 0)
-        is_bad = (bounds > width) | (bounds != 0).where(is_first, bounds < bounds.roll(1))
-        self._faults["cu_seqlens"] = self._per_call(is_bad) > 0
+        width, start = (
+            self._on_device(x[self._host_call]) for x in (widths, widths.cumsum() - widths)
+        )
+        is_first = self._on_device(self._row == 0)
+        # Each call's offsets must start at 0, never fall, and stay within its row.
+        is_bad = torch.where(is_first, bounds != 0, bounds < bounds.roll(1)) | (bounds > width)
+        self._faults["cu_seqlens"] = self._max_per_call(is_bad) > 0
         # A refused pack's samples are empty, so that they stay clear of its neighbours.
         offsets = start + bounds.masked_fill(self._faults["cu_seqlens"][self._call], 0)
         return torch.nn.functional.pad(offsets, (0, 1), value=int(widths.sum()))
@@ -143,27 +151,29 @@ class _TensorCalls:
         if mask.dtype != torch.bool:
             self._refuse("prompt_mask", is_not_binary(mask).any(1))
         columns = torch.arange(1, mask.shape[1] + 1, device=self._device)
-        ends = self._per_call((mask.bool() * columns).amax(1))
+        ends = self._max_per_call((mask.bool() * columns).amax(1))
         return mask.bool() | (columns > ends[self._call, None])
 
-    def _any(self, flags: Tensor) -> Tensor:
+    def _any_in_sample(self, flags: Tensor) -> Tensor:
         """Whether each sample has a token with a flag."""
         if self._offsets is None:
             return flags.any(1)
         return torch.nn.functional.pad(flags[0].cumsum(0), (1, 0))[self._offsets].diff() > 0
 
     def _refuse(self, name: str, is_bad: Tensor) -> None:
-        self._faults[name] = self._per_call(is_bad & self._keep) > 0
+        self._faults[name] = self._max_per_call(is_bad & self._keep) > 0
 
-    def _per_call(self, values: Tensor) -> Tensor:
+    def _max_per_call(self, values: Tensor) -> Tensor:
         """The largest of each call's values, which are 0 or more."""
         zeros = torch.zeros(len(self._calls), dtype=torch.int64, device=self._device)
         return zeros.scatter_reduce_(0, self._call, values.long(), "amax")
 
     def _tensor(self, column: Any) -> Tensor:
-        return column if isinstance(column, Tensor) else self._sent(np.array(column, dtype=float))
+        return (
+            column if isinstance(column, Tensor) else self._on_device(np.array(column, dtype=float))
+        )
 
-    def _sent(self, values: Any) -> Tensor:
+    def _on_device(self, values: Any) -> Tensor:
         return move(torch.from_numpy(values), self._device)
 
 

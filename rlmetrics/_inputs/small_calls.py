@@ -14,7 +14,7 @@ from torch import Tensor
 from rlmetrics._devices import state_device
 from rlmetrics._inputs.convert import to_tensor
 
-LARGEST_CALL = 1 << 16  # slots
+_MOST_SLOTS = 1 << 16
 _MOST_SAMPLES = 256
 _CPU = torch.device("cpu")
 _NUMBERS = frozenset((float, int, bool))
@@ -23,22 +23,15 @@ _WHOLE_DTYPES = frozenset((torch.int64, torch.int32))
 _DTYPES = _WHOLE_DTYPES | {torch.bool, torch.uint8}
 _DTYPES |= {torch.float32, torch.bfloat16, torch.float16, torch.float64}
 
-PER_TOKEN = frozenset(
+_PER_TOKEN = frozenset(
     {
-        *("trainer_logprobs", "sampler_logprobs", "token_ids", "trainer_entropy", "logprobs"),
-        *(
-            "old_logprobs",
-            "ref_logprobs",
-            "entropy",
-            "values",
-            "returns",
-            "mask",
-            "generation_mask",
-        ),
+        *("trainer_logprobs", "sampler_logprobs", "token_ids", "trainer_entropy"),
+        *("logprobs", "old_logprobs", "ref_logprobs", "entropy", "values", "returns"),
+        *("mask", "generation_mask"),
     }
 )
 # These families' calls are joined as tensors, and the others' as Python's numbers.
-OF_TENSORS = frozenset(("logprobs", "policy", "critic"))
+_JOINED_AS_TENSORS = frozenset(("logprobs", "policy", "critic"))
 _SETTINGS = ("name", "stats", "stage", "group_size")
 
 
@@ -47,8 +40,9 @@ class SmallCall(NamedTuple):
 
     Attributes:
         kind: Calls of one kind can be joined.
+        count: Its samples. That is `rows`, unless they are packed in one row.
         tokens: `[rows, width]` tensors.
-        samples: A list or a tensor with an entry per sample. An entry of a dict is `(dict, key)`.
+        samples: Lists or tensors with an entry per sample. `by["env"]` is under `("by", "env")`.
         settings: What is the same for all calls of the kind.
     """
 
@@ -76,45 +70,45 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def recognise(family: str, arguments: Mapping[str, Any]) -> SmallCall | None:
     given = {name: value for name, value in arguments.items() if value is not None}
-    if family not in OF_TENSORS:
+    if family not in _JOINED_AS_TENSORS:
         return _of_numbers(given)
     if "cu_seqlens" not in given:
         given |= {
-            n: _one_row(n, x) for n, x in given.items() if n in PER_TOKEN and type(x) is not Tensor
+            n: _as_tensor(n, x)
+            for n, x in given.items()
+            if n in _PER_TOKEN and type(x) is not Tensor
         }
     return _of_tensors(given)
 
 
-def _one_row(name: str, value: Any) -> Any:
+def _as_tensor(name: str, value: Any) -> Any:
     """Convert an array, or one sample's list as an engine gives it. Leave all else as it is."""
-    is_nested = (
+    is_wrapped = (  # as `[row]`, a batch of one sample
         type(value) is list and len(value) == 1 and type(value[0]) in (list, np.ndarray, Tensor)
     )
-    row = value[0] if is_nested else value
+    row = value[0] if is_wrapped else value
     if type(row) is list:
-        is_small = 0 < len(row) <= LARGEST_CALL and type(row[0]) in _NUMBERS
+        converts = 0 < len(row) <= _MOST_SLOTS and type(row[0]) in _NUMBERS
+    elif type(row) is np.ndarray:
+        converts = row.dtype.kind in "bif" and (is_wrapped or row.size <= _MOST_SLOTS)
     else:
-        is_small = is_nested or (type(row) is np.ndarray and row.size <= LARGEST_CALL)
-        is_small &= type(row) is Tensor or (type(row) is np.ndarray and row.dtype.kind in "bif")
+        converts = is_wrapped  # a tensor
+    if not converts:
+        return value
     try:
-        return (
-            (to_tensor(name, row)[None] if is_nested else to_tensor(name, row))
-            if is_small
-            else value
-        )
+        tensor = to_tensor(name, row)
     except TypeError:
         return value
+    return tensor[None] if is_wrapped else tensor
 
 
-def _from_host(name: str, value: Any) -> Any:
+def _as_python(name: str, value: Any) -> Any:
     """Turn small arrays and CPU tensors into Python's numbers."""
     if type(value) is list and value and isinstance(value[0], np.generic):
-        return [_from_host(name, item) for item in value] if len(value) <= _MOST_SAMPLES else value
+        return [_as_python(name, item) for item in value] if len(value) <= _MOST_SAMPLES else value
     if type(value) is np.ndarray or isinstance(value, np.generic):
-        is_small, is_float = (
-            value.dtype.kind in "bifU" and value.size <= _MOST_SAMPLES,
-            value.dtype.kind == "f",
-        )
+        is_small = value.dtype.kind in "bifU" and value.size <= _MOST_SAMPLES
+        is_float = value.dtype.kind == "f"
     elif _is_plain(value) and value.is_cpu:
         is_small, is_float = value.numel() <= _MOST_SAMPLES, value.is_floating_point()
     else:
@@ -134,11 +128,13 @@ def _is_plain(value: Any) -> bool:
 
 
 def _of_tensors(given: dict[str, Any]) -> SmallCall | None:
-    first = next((given[name] for name in given if name in PER_TOKEN), None)
-    if first is None or not _is_plain(first) or not 0 < first.numel() <= LARGEST_CALL:
+    first = next((given[name] for name in given if name in _PER_TOKEN), None)
+    if first is None or not _is_plain(first) or not 0 < first.numel() <= _MOST_SLOTS:
         return None
     shape, device, offsets = first.shape, first.device, given.pop("cu_seqlens", None)
-    rows, width = (1, *shape) if len(shape) == 1 else shape if len(shape) == 2 else (0, 0)
+    if len(shape) not in (1, 2):
+        return None
+    rows, width = shape if len(shape) == 2 else (1, *shape)
     count = rows
     samples: dict[Any, Any] = {}
     if offsets is not None:
@@ -155,7 +151,7 @@ def _of_tensors(given: dict[str, Any]) -> SmallCall | None:
         return None
     tokens = {}
     for name, value in given.items():
-        if name in PER_TOKEN or (name == "advantages" and getattr(value, "shape", None) == shape):
+        if name in _PER_TOKEN or (name == "advantages" and getattr(value, "shape", None) == shape):
             if not _is_plain(value) or value.shape != shape or value.device != device:
                 return None
             tokens[name] = value if len(shape) == 2 else value[None]
@@ -171,6 +167,7 @@ def _of_tensors(given: dict[str, Any]) -> SmallCall | None:
 def _add_column(
     samples: dict[Any, Any], name: Any, value: Any, count: int, device: torch.device
 ) -> bool:
+    """Put a per-sample argument in `samples`, and return whether its form is one that joins."""
     if name == "by":
         return type(value) is dict and all(
             labels is None or _add_column(samples, ("by", axis), labels, count, device)
@@ -182,10 +179,8 @@ def _add_column(
         if is_label:
             column = _labels(value, count)
         elif name != "prompt_mask":
-            column = _numbers(
-                [value] * count if name == "policy_lag" and type(value) in _NUMBERS else value,
-                count,
-            )
+            is_one_lag = name == "policy_lag" and type(value) in _NUMBERS
+            column = _numbers([value] * count if is_one_lag else value, count)
     elif _is_plain(value) and value.device in (device, _CPU):
         if name == "prompt_mask":
             column = value if value.ndim == 2 and len(value) == count and value.shape[1] else None
@@ -209,6 +204,7 @@ def _labels(value: Any, count: int) -> list[Any] | None:
 
 
 def _numbers(value: Any, count: int) -> list[Any] | None:
+    """Copy a list of `count` numbers, if float64 holds each of them exactly."""
     if type(value) not in (list, tuple) or len(value) != count:
         return None
     for number in value:
@@ -220,7 +216,7 @@ def _numbers(value: Any, count: int) -> list[Any] | None:
 def _of_numbers(given: dict[str, Any]) -> SmallCall | None:
     """Their values are checked here too, so that joining them can refuse none."""
     settings = {name: given.pop(name) for name in _SETTINGS if name in given}
-    given = {name: _from_host(name, value) for name, value in given.items()}
+    given = {name: _as_python(name, value) for name, value in given.items()}
     if type(given.get("values")) in _NUMBERS:
         given["values"] = [given["values"]]
     if "weight" in given:
@@ -237,7 +233,7 @@ def _of_numbers(given: dict[str, Any]) -> SmallCall | None:
                 return None
             read = _labels if name == "by" else _numbers
             samples |= {
-                (name, k): read(_from_host(name, v), count)
+                (name, k): read(_as_python(name, v), count)
                 for k, v in value.items()
                 if v is not None
             }
@@ -245,23 +241,26 @@ def _of_numbers(given: dict[str, Any]) -> SmallCall | None:
             samples[name] = _labels(value, count)
         else:
             column = samples[name] = _numbers(value, count)
-            if column is None or name not in _IS_GOOD or not all(map(_IS_GOOD[name], column)):
+            if (
+                column is None
+                or name not in _VALUE_CHECKS
+                or not all(map(_VALUE_CHECKS[name], column))
+            ):
                 return None
     if type(stats := settings.get("stats", ())) not in (tuple, list) or None in samples.values():
         return None
     texts = (settings.get("name", ""), settings.get("stage", ""), *stats)
     if not all(type(text) is str for text in texts):
         return None
-    return SmallCall(
-        (texts, settings.get("group_size"), *samples), _CPU, count, 1, count, {}, samples, settings
-    )
+    kind = (texts, settings.get("group_size"), *samples)
+    return SmallCall(kind, _CPU, count, 1, count, {}, samples, settings)
 
 
 def _is_length(number: float) -> bool:
     return type(number) is int and number >= 0
 
 
-_IS_GOOD = {
+_VALUE_CHECKS = {
     **dict.fromkeys(("values", "rewards"), lambda _: True),
     **dict.fromkeys(("prompt_lengths", "generation_lengths", "env_lengths"), _is_length),
     **dict.fromkeys(("truncated", "passed", "sample_mask"), (0, 1).__contains__),

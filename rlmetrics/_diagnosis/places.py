@@ -8,7 +8,11 @@ _WIDER = 1.5  # a fault in this many times a slice's share of the samples holds 
 
 
 def placed(faults: list[Seen], in_slices: list[Seen]) -> list[Seen]:
-    """Both lists begin with the part that disagrees most, so their entries belong together."""
+    """Give each fault the slice that it lies in, and keep the slices that no fault explains.
+
+    Both lists begin with the part that disagrees most, so their entries belong together. A fault
+    that holds in all tokens cannot be why a slice stands out, so it ranks lower.
+    """
     faults = [each for each in faults if each.cause != "unrelated"]
     partial = [each for each in faults if each.is_partial]
     everywhere = [replace(s, explains=s.explains / 2) for s in faults if not s.is_partial]
@@ -19,12 +23,15 @@ def placed(faults: list[Seen], in_slices: list[Seen]) -> list[Seen]:
     first, worst = partial[0], in_slices[0]
     if first.cause == "padding":  # the few unpadded rows may all lie in other slices
         return [*in_slices, *everywhere]
+    fits_in_slice = first.samples_share <= _WIDER * worst.samples_share
     if first.cause == "some_samples":
-        if first.samples_share > _WIDER * worst.samples_share:
+        if not fits_in_slice:
             return [*in_slices, *everywhere]
         return [_within(first, worst), *in_slices[1:], *everywhere]
-    if first.samples_share <= _WIDER * worst.samples_share:
-        if len(partial) > 1 and in_slices[1:] and partial[1].samples_share != first.samples_share:
+    if fits_in_slice:
+        # Faults that were found in the same samples have the very same share.
+        has_second_part = len(partial) > 1 and partial[1].samples_share != first.samples_share
+        if has_second_part and len(in_slices) > 1:
             return [_within(first, worst), *placed([*partial[1:], *everywhere], in_slices[1:])]
         return [_within(first, worst), *partial[1:], *everywhere]
     if len(partial) > 1 or len(in_slices) == 1:

@@ -24,7 +24,7 @@ def find_faults(tokens: Tokens, *, is_part: bool = False) -> list[Seen]:
     """A part of the samples is searched once more, since two workers may have a fault each."""
     everywhere, fitted = _faults_in(tokens)
     causes = {seen.cause for seen in everywhere}
-    found = [best_split(tokens, gaps) for gaps in _views(tokens, fitted, causes)]
+    found = [best_split(tokens, gaps) for gaps in _gaps_to_split(tokens, fitted, causes)]
     splits = [split for split in found if split]
     if "penalty" in causes:  # repeats, and so the penalty, pile up along a sample
         splits = [s for s in splits if s.seen.cause not in ("position", "later_turns")]
@@ -34,13 +34,12 @@ def find_faults(tokens: Tokens, *, is_part: bool = False) -> list[Seen]:
         splits = [s for s in splits if s.seen.cause == "some_samples"]
     if not splits:
         is_renormalised = causes & {"penalty", "sampling_filter"} and "temperature" not in causes
-        beside = (
-            against_renormalising(tokens) if is_renormalised and tokens.gap.mean() < 0 else None
-        )
-        return [beside, *everywhere] if beside else everywhere
+        if is_renormalised and tokens.gap.mean() < 0 and (rising := against_renormalising(tokens)):
+            return [rising, *everywhere]
+        return everywhere
     split = max(splits, key=lambda split: split.score)
     if not split.is_of_raw_gaps:
-        text = f"Apart from what a temperature would explain, {_continued(split.seen)}"
+        text = f"Apart from what a temperature would explain, {_as_clause(split.seen)}"
         split = split._replace(seen=replace(split.seen, text=text))
     faults = _on_each_side(tokens, split, everywhere)
     if is_part or split.seen.cause != "some_samples" or not any(s.is_partial for s in faults):
@@ -58,7 +57,7 @@ def _with_second_part(tokens: Tokens, split: Split, faults: list[Seen]) -> list[
         # Its share and text are of the other samples.
         share = inner[0].samples_share * (1 - first.samples_share)
         second = replace(
-            inner[0], text=f"Of the others, {_continued(inner[0])}", samples_share=share
+            inner[0], text=f"Of the others, {_as_clause(inner[0])}", samples_share=share
         )
         return [first, second, *(seen for seen in others if seen.cause != second.cause)]
     worse = tokens[split.is_worse]
@@ -70,18 +69,19 @@ def _with_second_part(tokens: Tokens, split: Split, faults: list[Seen]) -> list[
         subject = f"In samples with {len(half) / len(tokens):.0%} of the tokens, "
         share = first.samples_share * worse.share_of(is_in_half)
         named += [
-            replace(seen, text=subject + _continued(seen), is_partial=True, samples_share=share)
+            replace(seen, text=subject + _as_clause(seen), is_partial=True, samples_share=share)
             for seen in _faults_in(half)[0][:1]
             if seen.cause in _NAMES_A_PART
         ]
     return named if len({seen.cause for seen in named}) == 2 else faults
 
 
-def _continued(seen: Seen) -> str:
+def _as_clause(seen: Seen) -> str:
+    """Its text, to go on from the start of another sentence."""
     return seen.text[0].lower() + seen.text[1:]
 
 
-def _views(tokens: Tokens, fitted: Fit | None, causes: set[Cause]) -> Iterator[Array]:
+def _gaps_to_split(tokens: Tokens, fitted: Fit | None, causes: set[Cause]) -> Iterator[Array]:
     """The informative tokens' gaps, and what is left of them without a fault that hides a split."""
     some = tokens.informative
     yield some.gap
@@ -121,13 +121,14 @@ def _faults_in(tokens: Tokens) -> tuple[list[Seen], Fit | None]:
 
 
 def _on_each_side(tokens: Tokens, split: Split, everywhere: list[Seen]) -> list[Seen]:
+    """Run the rules on both sides of a split. A fault of the worse side alone names the split."""
     in_better, _ = _faults_in(tokens[~split.is_worse])
     if not in_better and (cut := split.seen.where.get("position")):
         # Prompts differ in length, so in some samples the fault begins before the cut.
         in_better, _ = _faults_in(tokens[tokens.facts.position < 0.6 * int(cut)])
     in_worse, _ = _faults_in(tokens[split.is_worse])
     shared = {seen.cause for seen in in_better}
-    on_both_sides = shared & {seen.cause for seen in in_worse} - {"hidden_sampling"}
+    on_both_sides = (shared & {seen.cause for seen in in_worse}) - {"hidden_sampling"}
     if split.is_of_raw_gaps and split.ratio < _UNEVENNESS and on_both_sides:
         return everywhere or in_better
     # Hidden sampling needs more tokens than one side may have, but each under its own entropy.
@@ -140,18 +141,19 @@ def _on_each_side(tokens: Tokens, split: Split, everywhere: list[Seen]) -> list[
         in_better += [
             seen for seen in everywhere if seen.evidence.get("repeated_token_gap", 0) > 0.5
         ]
+    elsewhere = [replace(seen, explains=seen.explains / 2) for seen in in_better]
     own = [seen for seen in in_worse if seen.cause in _NAMES_A_PART and seen.cause not in shared]
     # Attended padding or neighbours change the context, which can look like any of those.
     if not own or (split.seen.cause in ("padding", "packing") and own[0].cause != "shifted"):
-        return [split.seen, *(replace(seen, explains=seen.explains / 2) for seen in in_better)]
+        return [split.seen, *elsewhere]
     placed = [
         replace(
             seen,
-            text=f"{split.seen.text} There, {_continued(seen)}",
+            text=f"{split.seen.text} There, {_as_clause(seen)}",
             where=split.seen.where,
             is_partial=True,
             samples_share=split.seen.samples_share,
         )
         for seen in own
     ]
-    return [*placed, *(replace(seen, explains=seen.explains / 2) for seen in in_better)]
+    return [*placed, *elsewhere]

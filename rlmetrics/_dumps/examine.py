@@ -53,23 +53,8 @@ def examine(
             if is_fault(finding.cause):
                 in_steps.setdefault(finding.cause, []).append((number, finding))
     report = Report(settings, whole, reporter.roster)
-    if report.evidence and not report.evidence.totals["selected"]:
-        raise DumpError(f"{paths[0]}: the masks select no token.")
-    if (
-        report.evidence
-        and report.evidence.totals["tokens"]
-        and not _has_logprobs(report.evidence.totals)
-    ):
-        raise DumpError(f"{paths[0]}: the mask selects only zeros on both sides. Is it inverted?")
-    if (
-        report.evidence
-        and _is_all_zeros(report.evidence.totals)
-        and nemo.step_of(paths[0]) is not None
-    ):
-        raise DumpError(
-            f"{paths[0]}: 'prev_logprobs' holds only zeros, as it does when NeMo RL skips that "
-            "pass (`force_on_policy_ratio`). So there is nothing to compare."
-        )
+    if report.evidence:
+        _require_logprobs(report.evidence.totals, paths[0])
     diagnosis = (
         report.diagnosis if len(steps) == 1 else _with_steps(report.diagnosis, in_steps, len(steps))
     )
@@ -81,12 +66,19 @@ def _no_time() -> float:
     return 0.0
 
 
-def _has_logprobs(totals: Mapping[str, Any]) -> bool:
-    return bool(totals["sampler_logprob"] or totals["abs_gap"])
-
-
-def _is_all_zeros(totals: Mapping[str, Any]) -> bool:
-    return bool(totals["p"] > (1 - 1e-7) * totals["tokens"] > totals["q"])
+def _require_logprobs(totals: Mapping[str, Any], path: Path) -> None:
+    """Refuse files that were read without trouble, but hold nothing to compare."""
+    if not totals["selected"]:
+        raise DumpError(f"{path}: the masks select no token.")
+    if totals["tokens"] and not (totals["sampler_logprob"] or totals["abs_gap"]):
+        raise DumpError(f"{path}: the mask selects only zeros on both sides. Is it inverted?")
+    # `p` and `q` sum the trainer's and the sampler's probabilities, and a log-prob of 0 adds 1.
+    only_trainer_is_zero = totals["p"] > (1 - 1e-7) * totals["tokens"] > totals["q"]
+    if only_trainer_is_zero and nemo.step_of(path) is not None:
+        raise DumpError(
+            f"{path}: 'prev_logprobs' holds only zeros, as it does when NeMo RL skips that "
+            "pass (`force_on_policy_ratio`). So there is nothing to compare."
+        )
 
 
 def _steps(paths: Sequence[Path]) -> dict[int, list[Path]]:

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 from rlmetrics._warnings import warn
 
-PER_TOKEN = (
-    *("trainer_logprobs", "sampler_logprobs", "mask", "loss_mask", "generation_mask"),
-    *("token_ids", "trainer_entropy"),
-)
+TRAINER, SAMPLER = SIDES = "trainer_logprobs", "sampler_logprobs"
+PER_TOKEN = (*SIDES, "mask", "loss_mask", "generation_mask", "token_ids", "trainer_entropy")
 OURS = (*PER_TOKEN, "prompt_mask", "policy_lag", "sample_mask", "sample_ids", "cu_seqlens", "by")
 AXIS = "by."
 TOKENS_PER_CALL = 1 << 18
@@ -37,7 +35,7 @@ def parse_names(options: Iterable[str]) -> dict[str, str]:
                 f"{', '.join(OURS)}."
             )
         names[ours] = theirs
-    if names.get(PER_TOKEN[0], PER_TOKEN[0]) == names.get(PER_TOKEN[1], PER_TOKEN[1]):
+    if names.get(TRAINER, TRAINER) == names.get(SAMPLER, SAMPLER):
         raise ValueError("--name makes one field both the trainer's and the sampler's log-probs.")
     return names
 
@@ -47,13 +45,13 @@ def choose_fields(found: Collection[str], names: Mapping[str, str], place: str) 
     taken = set(names.values())
     chosen = {x: x for x in found if (x in OURS or x.startswith(AXIS)) and x not in taken}
     chosen |= names
-    wanted = [chosen.get(name, name) for name in (*PER_TOKEN[:2], *names)]
+    wanted = [chosen.get(name, name) for name in (*SIDES, *names)]
     if missing := [repr(name) for name in dict.fromkeys(wanted) if name not in found]:
         listed = ", ".join(f"{name!r:.60}" for name in sorted(found)[:40]) or "none"
         advice = " Give their names with --name, as in --name trainer_logprobs=old_log_probs."
         raise DumpError(
             f"{place}: lacks {' and '.join(missing)}. The fields that were found: {listed}."
-            + advice * any(side not in chosen for side in PER_TOKEN[:2])
+            + advice * any(side not in chosen for side in SIDES)
         )
     if (loss_mask := chosen.pop("loss_mask", None)) is not None:
         chosen.setdefault("mask", loss_mask)
@@ -65,6 +63,11 @@ def choose_fields(found: Collection[str], names: Mapping[str, str], place: str) 
                 "the mask of the generated tokens, pass it as --name mask=FIELD."
             )
     return chosen
+
+
+def default_id(prefix: str, row: int) -> str | int:
+    """For a sample without an id. The prefix names its file, if there are several."""
+    return f"{prefix}{row}" if prefix else row
 
 
 def with_axes(columns: dict[str, Any]) -> dict[str, Any]:

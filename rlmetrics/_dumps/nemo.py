@@ -14,11 +14,11 @@ _NAMES = {
     "mask": "token_loss_mask",
 }
 _OPTIONAL_NAMES = {"token_ids": "token_ids", "sample_mask": "sample_loss_mask"}
-FILE_NAME = re.compile(r"train_data_step(\d+)\.jsonl(\.gz)?", re.IGNORECASE)
+_FILE_NAME = re.compile(r"train_data_step(\d+)\.jsonl(\.gz)?", re.IGNORECASE)
 
 
 def step_of(path: Path) -> int | None:
-    match = FILE_NAME.fullmatch(path.name)
+    match = _FILE_NAME.fullmatch(path.name)
     return int(match[1]) if match else None
 
 

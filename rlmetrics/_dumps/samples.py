@@ -10,10 +10,13 @@ from rlmetrics._dumps import nemo
 from rlmetrics._dumps.fields import (
     AXIS,
     PER_TOKEN,
+    SIDES,
     TOKENS_PER_CALL,
+    TRAINER,
     Batch,
     DumpError,
     choose_fields,
+    default_id,
     flattened,
     with_axes,
 )
@@ -38,10 +41,10 @@ def batches(
     tokens = 0
     for row, (line, entries) in enumerate(objects):
         sample = _read(entries, line, f"{path}, line {line}", names)
-        given = sample.logprobs.setdefault("sample_ids", None)
-        if given is None:
+        if "sample_ids" not in sample.logprobs:
+            # Only NeMo RL's samples have counts, and it numbers them itself.
             index = entries["idx"] if sample.counts and type(entries["idx"]) is int else row
-            sample.logprobs["sample_ids"] = f"{id_prefix}{index}" if id_prefix else index
+            sample.logprobs["sample_ids"] = default_id(id_prefix, index)
         if held and (
             tokens >= TOKENS_PER_CALL
             or len(held) >= _SAMPLES_PER_CALL
@@ -50,7 +53,7 @@ def batches(
             yield _joined(held, path)
             held, tokens = [], 0
         held.append(sample)
-        tokens += sum(len(sample.logprobs.get(name, ())) for name in (PER_TOKEN[0], "prompt_mask"))
+        tokens += sum(len(sample.logprobs.get(name, ())) for name in (TRAINER, "prompt_mask"))
     if held:
         yield _joined(held, path)
 
@@ -134,5 +137,5 @@ def _line_up(fields: dict[str, Any], chosen: Mapping[str, str]) -> None:
                 f"{chosen[name]!r} has {len(fields[name]):,} values, but {chosen[rows[0]]!r} has "
                 f"{length:,}. Both must have one per token."
             )
-    for side in PER_TOKEN[:2]:
+    for side in SIDES:
         fields.setdefault(side, np.full(length, np.nan))

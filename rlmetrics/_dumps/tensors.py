@@ -20,17 +20,22 @@ import torch
 
 from rlmetrics._dumps.fields import (
     PER_TOKEN,
+    SIDES,
     TOKENS_PER_CALL,
+    TRAINER,
     Batch,
     DumpError,
     choose_fields,
+    default_id,
     flattened,
     with_axes,
 )
 
+_TOKENS_PER_BATCH = 4 * TOKENS_PER_CALL
+
 
 class _Column(NamedTuple):
-    """`read(start, stop)` gives rows; of one row, it gives that stretch. Without a shape, all."""
+    """`read(start, stop)` gives a stretch along `_cut_axis`, or all of it if `shape` is empty."""
 
     shape: tuple[int, ...]
     read: Callable[[int, int], Any]
@@ -46,7 +51,7 @@ def batches(
             chosen = choose_fields(found.keys(), names, str(path))
             columns = {ours: found[theirs] for ours, theirs in chosen.items()}
             for share, arguments in _cut(columns, id_prefix):
-                for side in PER_TOKEN[:2]:
+                for side in SIDES:
                     if re.search("int|bool", kind := str(getattr(arguments[side], "dtype", ""))):
                         raise DumpError(f"{path}: {chosen[side]!r} holds {kind}, not log-probs.")
                 yield Batch(str(path), with_axes(arguments))
@@ -66,17 +71,19 @@ def batches(
 
 def _cut(columns: dict[str, _Column], id_prefix: str) -> Iterator[tuple[float, dict[str, Any]]]:
     """Yield each batch's share of the file, and its arguments."""
-    shape, offsets = columns[PER_TOKEN[0]].shape, None
+    shape, offsets = columns[TRAINER].shape, None
     if bounds := columns.pop("cu_seqlens", None):
         offsets = np.asarray(_whole(bounds)).astype(np.int64)
-    count = len(offsets) - 1 if offsets is not None and offsets.ndim == 1 else (*shape, 0)[0]
+    count = shape[0] if shape else 0
+    if offsets is not None and offsets.ndim == 1:
+        count = len(offsets) - 1
     tokens = math.prod(shape)
     ids = columns.get("sample_ids")
-    if tokens <= 4 * TOKENS_PER_CALL or count < 2 or (offsets is None and len(shape) != 2):
+    if tokens <= _TOKENS_PER_BATCH or count < 2 or (offsets is None and len(shape) != 2):
         arguments = {name: _whole(column) for name, column in columns.items()}
         if ids is None and id_prefix:
-            count = 1 if offsets is None and _is_one_row(arguments[PER_TOKEN[0]]) else count
-            arguments["sample_ids"] = [f"{id_prefix}{row}" for row in range(count)]
+            count = 1 if offsets is None and _is_one_row(arguments[TRAINER]) else count
+            arguments["sample_ids"] = [default_id(id_prefix, row) for row in range(count)]
         yield 1, arguments | ({} if offsets is None else {"cu_seqlens": offsets})
         return
 
@@ -89,11 +96,12 @@ def _cut(columns: dict[str, _Column], id_prefix: str) -> Iterator[tuple[float, d
         if not fits:
             raise ValueError(
                 f"`{name}` has shape {list(column.shape)}, but there are {count:,} samples, and "
-                f"`{PER_TOKEN[0]}` has {list(shape)}"
+                f"`{TRAINER}` has {list(shape)}"
             )
     if ends[0] or ends[-1] > tokens or (np.diff(ends) < 0).any():
         raise ValueError(f"`cu_seqlens` must rise from 0 to at most {tokens:,}")
-    starts = np.unique(ends[:-1] // (4 * TOKENS_PER_CALL), return_index=True)[1].tolist()
+    # A batch holds the samples that begin within the same stretch of tokens.
+    starts = np.unique(ends[:-1] // _TOKENS_PER_BATCH, return_index=True)[1].tolist()
     for start, stop in itertools.pairwise([*starts, count]):
         packed = (start, stop) if offsets is None else (int(ends[start]), int(ends[stop]))
         arguments = {
@@ -102,24 +110,27 @@ def _cut(columns: dict[str, _Column], id_prefix: str) -> Iterator[tuple[float, d
         if offsets is not None:
             arguments["cu_seqlens"] = ends[start : stop + 1] - ends[start]
         if ids is None:
-            arguments["sample_ids"] = [
-                f"{id_prefix}{r}" if id_prefix else r for r in range(start, stop)
-            ]
+            arguments["sample_ids"] = [default_id(id_prefix, row) for row in range(start, stop)]
         yield (ends[stop] - ends[start]) / tokens, arguments
 
 
 def _is_one_row(value: Any) -> bool:
-    return np.ndim(value[0] if isinstance(value, list) and value else value) == (
-        not isinstance(value, list)
-    )
+    if isinstance(value, list):
+        return bool(value) and np.ndim(value[0]) == 0
+    return np.ndim(value) == 1
 
 
 def _whole(column: _Column) -> Any:
     return column.read(0, max(column.shape, default=0))
 
 
+def _cut_axis(shape: tuple[int, ...]) -> int:
+    """Batches are cut between rows, except that a single packed row is cut along its length."""
+    return 1 if len(shape) == 2 and shape[0] == 1 else 0
+
+
 def _part(value: Any, shape: tuple[int, ...], start: int, stop: int) -> Any:
-    return value[:, start:stop] if len(shape) == 2 and shape[0] == 1 else value[start:stop]
+    return value[:, start:stop] if _cut_axis(shape) else value[start:stop]
 
 
 def _open_safetensors(path: Path, stack: ExitStack) -> dict[str, _Column]:
@@ -127,7 +138,7 @@ def _open_safetensors(path: Path, stack: ExitStack) -> dict[str, _Column]:
         with safetensors.safe_open(path, "pt") as file:
             if not shape or 0 in shape:
                 return file.get_tensor(name)
-            stop = min(stop, shape[len(shape) == 2 and shape[0] == 1])
+            stop = min(stop, shape[_cut_axis(shape)])
             return _part(file.get_slice(name), shape, start, stop).clone()
 
     with safetensors.safe_open(path, "pt") as file:
@@ -188,7 +199,7 @@ def _npy_column(file: Any) -> _Column:
             file.seek(0)
             whole = np.lib.format.read_array(file, allow_pickle=False)
             return _part(whole, shape, start, stop).copy() if shape else whole
-        axis = int(len(shape) == 2 and shape[0] == 1)
+        axis = _cut_axis(shape)
         stop, row = min(stop, shape[axis]), dtype.itemsize * math.prod(shape[axis + 1 :])
         file.seek(beginning + start * row)
         values = np.frombuffer(file.read((stop - start) * row), dtype)

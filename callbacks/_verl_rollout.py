@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ class Rollout:
         longest_response: The length at which verl cuts a response off.
         ends_episode: An episode may give several rows, which all carry its reward.
         counts: verl's own, of messages and tool calls, under our names.
+        is_bypassed: `old_log_probs` is a copy of the sampler's, and not the trainer's own.
     """
 
     tokens: dict[str, Tensor]
@@ -65,8 +66,8 @@ def from_queue(batch: Any, by: Sequence[str], config: Any, step: int) -> Rollout
     infos = [extra.get("reward_extra_info") or {} for extra in extras]
     names = dict.fromkeys(name for info in infos for name in info)
 
-    places = [key.rsplit("_", 2) for key in keys]  # the prompt's uid, the episode, and the row
-    last_rows = {(uid, episode): int(row) for uid, episode, row in sorted(places, key=_row_number)}
+    places = [_place_of(key) for key in keys]
+    last_rows = {(p.uid, p.episode): p.row for p in sorted(places, key=lambda p: p.row)}
     # Weights of version `step - 1` are the trainer's. The oldest that took part set the lag.
     versions = [tag.get("min_global_steps") for tag in tags.values()]
     correction = config.algorithm.get("rollout_correction") or {}
@@ -75,9 +76,9 @@ def from_queue(batch: Any, by: Sequence[str], config: Any, step: int) -> Rollout
         prompt_lengths=_lengths(data["prompts"]),
         response_lengths=_lengths(data["responses"]),
         longest_response=config.actor_rollout_ref.rollout.response_length,
-        ends_episode=torch.tensor([last_rows[u, e] == int(row) for u, e, row in places]),
+        ends_episode=torch.tensor([p.row == last_rows[p.uid, p.episode] for p in places]),
         ids=keys,
-        groups=[uid for uid, _, _ in places],
+        groups=[p.uid for p in places],
         by={name: columns[name] for name in by if name in columns},
         reward_parts=_numeric({name: [info.get(name) for info in infos] for name in names}),
         counts={"messages": columns["num_turns"]} if "num_turns" in columns else {},
@@ -104,11 +105,8 @@ def from_data_proto(
     rows, width = tensors["responses"].shape
     tokens = {name: tensors[name][:, -width:] for name in _PER_TOKEN if name in found}
     if "attention_mask" in found:
-        prompt, response = (
-            tensors["attention_mask"][:, :-width],
-            tensors["attention_mask"][:, -width:],
-        )
-        lengths = prompt.sum(1), response.sum(1)
+        attended = tensors["attention_mask"]
+        lengths = attended[:, :-width].sum(1), attended[:, -width:].sum(1)
     else:
         lengths = tensors["prompt_length"].long(), tensors["response_length"].long()
     if reward_parts is None:
@@ -135,8 +133,17 @@ def from_data_proto(
     )
 
 
-def _row_number(place: list[str]) -> int:
-    return int(place[2])
+class _Place(NamedTuple):
+    """What a key of the queue says of its row."""
+
+    uid: str  # the prompt's
+    episode: str
+    row: int  # within the episode
+
+
+def _place_of(key: str) -> _Place:
+    uid, episode, row = key.rsplit("_", 2)
+    return _Place(uid, episode, int(row))
 
 
 def _listed(column: Any) -> list[Any]:

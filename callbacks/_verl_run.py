@@ -53,7 +53,7 @@ class VerlRun:
             )
         run.reporter.totals.steps = step  # so that the record counts as verl's loggers do
         result = run.end_step()
-        run.take_row()
+        run.take_row()  # verl logs every step, so no row of several may build up
         if "save_checkpoint" in timers:  # verl saves before it computes the step's metrics
             with run.harmless("saving the totals beside verl's checkpoint"):
                 (self._checkpoint(step) / _STATE_FILE).write_text(json.dumps(run.state()))

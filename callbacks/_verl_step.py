@@ -33,9 +33,8 @@ def lap_of(
             phases[phase] = phases.get(phase, 0.0) + float(timers[timer])
     saving = float(timers.get("save_checkpoint", 0.0))
     paused = saving + float(timers.get("testing", 0.0))
-    return Lap(
-        max(0.0, float(timers["step"]) - saving), sum(phases.values()), paused or None, phases
-    )
+    active = max(0.0, float(timers["step"]) - saving)
+    return Lap(active=active, busy=sum(phases.values()), paused=paused or None, phases=phases)
 
 
 def record_rollout(recorder: Recorder, rollout: Rollout, settings: Settings) -> None:
@@ -48,8 +47,9 @@ def record_rollout(recorder: Recorder, rollout: Rollout, settings: Settings) -> 
     trained = tokens.get("response_mask", slots < lengths[:, None]).bool()
     generated = tokens.get("loss_mask", trained).bool()
 
-    counts = {"prompt_lengths": rollout.prompt_lengths, "generation_mask": generated}
-    counts |= {
+    counts = {
+        "prompt_lengths": rollout.prompt_lengths,
+        "generation_mask": generated,
         "env_lengths": lengths - generated.sum(1),
         "truncated": lengths >= rollout.longest_response,
     }

@@ -1,6 +1,7 @@
 """The page's charts, drawn by matplotlib as inline SVG. Each fits a phone's width."""
 
 import io
+import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -103,7 +104,7 @@ def gap_charts(run: RunHistory) -> Iterator[Chart]:
                 places = np.arange(len(used)) + (index + 0.5) * width - 0.4
                 means = sums[used] / counts[used].clip(min=1)
                 ax.bar(places, means, width, color=colour, label=label if len(series) > 1 else "")
-            shown = range(0, len(used), -(-len(used) // 8))
+            shown = range(0, len(used), math.ceil(len(used) / 8))
             ax.set_xticks(shown, [_bin_name(name, edges, used[index]) for index in shown])
             ax.set(xlabel=_PLACES[name], ylabel="mean gap (nats)")
             yield _finished(f"By {name}", ax)
@@ -151,7 +152,7 @@ def _draw_curves(ax: Axes, run: RunHistory, key: str, is_log: bool) -> None:
             linewidth=1,
         )
     for loop, points in list(run.evaluations.items())[:2] if key == "reward" else ():
-        steps, rewards = np.array(points[:: -(-len(points) // 40)]).T
+        steps, rewards = np.array(points[:: math.ceil(len(points) / 40)]).T
         ax.plot(steps, rewards, "o", markersize=3.5, label=f" {visible(loop)[:20]}")
 
 
@@ -164,12 +165,12 @@ def _slice_lines(run: RunHistory, key: str) -> list[tuple[str, str]]:
             axes.setdefault(axis, []).append(name)
     for axis, label in run.alarms[0].slices.items() if run.alarms else ():
         if axis in axes:
-            names = sorted(axes[axis], key=lambda name: run.label(axis, name) != str(label))[
-                :_MOST_LINES
-            ]
+            blamed_first = sorted(axes[axis], key=lambda name: run.label(axis, name) != str(label))
+            return [(axis, name) for name in sorted(blamed_first[:_MOST_LINES])]
+    for axis, names in axes.items():
+        if 1 < len(names) <= _MOST_LINES and axis != "turn":
             return [(axis, name) for name in sorted(names)]
-    few = (a for a, names in axes.items() if 1 < len(names) <= _MOST_LINES and a != "turn")
-    return [(axis, name) for axis in list(few)[:1] for name in sorted(axes[axis])]
+    return []
 
 
 def _line(
@@ -180,7 +181,7 @@ def _line(
     steps, values = steps[known], values[known].astype(float)
     if not len(values):
         return
-    starts = np.arange(0, len(values), -(-len(values) // _POINTS))
+    starts = np.arange(0, len(values), math.ceil(len(values) / _POINTS))
     sizes = np.diff(starts, append=len(values))
     x, y = (np.add.reduceat(column, starts) / sizes for column in (steps, values))
     ax.plot(x, y, marker="." if len(x) < 20 else "", **style)
@@ -193,6 +194,7 @@ def _mark_alarms(ax: Axes, run: RunHistory) -> None:
     """Shade the steps of alarms. A declared lag is the run's design, and stays pale."""
     first, count = run.steps.min(), run.steps.max() - run.steps.min() + 1
     cells = min(count, _POINTS)
+    # Per cell, 1 for a warning and 2 for an error. An empty one at each end closes every span.
     level = np.zeros(cells + 2, dtype=int)
     for alarm in run.alarms:
         is_error = alarm.finding.severity == "error" and alarm.finding.cause != "stale"
@@ -232,7 +234,7 @@ def _finished(title: str, ax: Axes) -> Chart:
             "handletextpad": 0.4,
         }
         assert isinstance(ax.figure, Figure)
-        ax.figure.set_figheight(ax.figure.get_figheight() + 0.22 * -(-len(labels) // columns))
+        ax.figure.set_figheight(ax.figure.get_figheight() + 0.22 * math.ceil(len(labels) / columns))
         ax.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=columns, **spacing)
     return Chart(title, _svg(ax))
 

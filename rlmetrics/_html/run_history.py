@@ -16,6 +16,7 @@ from rlmetrics._tracking.slice_totals import SliceTotals
 
 CURVES = ("reward", "mean_gen_tokens_per_sample", "throughput", "gen_kl_error")
 _COUNTS = ("total_num_tokens", "compared_tokens", "invalid_logprob_tokens", "refused_calls")
+_SLICE_CURVES = ("reward", "gen_kl_error")
 _MOST_SLICE_CURVES = 64
 _CHUNK = 1024
 
@@ -117,10 +118,7 @@ class RunHistory:
             return
         for key, column in zip(keys, zip(*chunk, strict=True), strict=True):
             is_total = key.startswith((SUM, "time/")) or key in _COUNTS
-            is_sliced = key.startswith("by_") and key.split("/", 2)[-1] in (
-                "reward",
-                "gen_kl_error",
-            )
+            is_sliced = key.startswith("by_") and key.split("/", 2)[-1] in _SLICE_CURVES
             has_room = key in self._pieces or len(self._pieces) < _MOST_SLICE_CURVES
             if is_total:
                 self.totals[key] += sum(filter(None, column))

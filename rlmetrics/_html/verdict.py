@@ -33,12 +33,12 @@ def verdicts(run: RunHistory) -> list[Verdict]:
 
 
 def _of_alarm(alarm: Alarm, run: RunHistory) -> Verdict:
-    verdict = verdict_of(alarm.finding)
+    verdict = _of_finding(alarm.finding)
     seen = f"At step {alarm.step:,}: {verdict.seen}" if len(run.steps) > 1 else verdict.seen
     return verdict._replace(when=_when(alarm, run), seen=seen)
 
 
-def verdict_of(finding: Finding) -> Verdict:
+def _of_finding(finding: Finding) -> Verdict:
     remedy = CAUSES["exact" if finding.severity == "ok" else finding.cause]
     headline = remedy.headline
     place = ", ".join(f"{axis} {label}" for axis, label in slices_of(finding).items())
@@ -48,6 +48,7 @@ def verdict_of(finding: Finding) -> Verdict:
         headline = f"The samples of {place} disagree with the trainer"
     elif place:
         headline += f" ({place})"
+    # A message is what was seen, and then its advice. Without advice, nothing may match.
     seen, advice, more = finding.message.partition(remedy.advice or "\0")
     return Verdict(finding.severity, headline, "", seen, advice + more, finding.cause)
 

@@ -141,6 +141,7 @@ def _start_before(start: Start) -> Start | None:
 
 
 def _leads_to(earlier: Start, later: Start) -> bool:
+    """Whether it has the row that `later` goes on from. Matching text spares parsing each line."""
     beginning = (
         f'{{"step":{later.first_step - 1},"seconds":{later.header.get("seconds")!r},'.encode()
     )

@@ -35,15 +35,14 @@ class RecordWriter:
         now = datetime.now(timezone.utc)
         self.log_dir = log_dir
         self._stem = Path(log_dir, FOLDER, f"{now:%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}")
+        # The relative path still holds after both folders have been moved together.
+        earlier = [_relative(earlier_log_dir, log_dir), earlier_log_dir] if earlier_log_dir else []
         self._header = {
             "format_version": FORMAT_VERSION,
             "started": now.isoformat(timespec="seconds"),
             "first_step": first_step,
             "seconds": seconds,
-            # The relative path still holds after both folders have been moved together.
-            "earlier": [_relative(earlier_log_dir, log_dir), earlier_log_dir]
-            if earlier_log_dir
-            else [],
+            "earlier": earlier,
             "settings": settings,
         }
         self._keys: dict[str, None] = {}
@@ -56,8 +55,10 @@ class RecordWriter:
     def write_row(self, row: Mapping[str, Any], values: Mapping[str, float | None]) -> None:
         """The keys' names are written once, and a row's values in their order."""
         self._keys.update((key, None) for key, value in values.items() if value is not None)
+        # It stays false if this write fails, so that the next repeats the header and the keys.
         is_begun, self._is_begun = self._is_begun, False
-        written, lines = self._keys_written if is_begun else 0, list[Any]()
+        written = self._keys_written if is_begun else 0
+        lines: list[Any] = []
         if not is_begun:
             self._stem.parent.mkdir(parents=True, exist_ok=True)
             lines.append(self._header)
@@ -74,7 +75,7 @@ class RecordWriter:
         return {name: label for name, label in labels.items() if name not in known}
 
     def is_news(self, alarms: Sequence[str]) -> bool:
-        """Whether one of a step's alarms begins. One that flickers counts ever more rarely."""
+        """Whether one of a step's alarms begins, for the 1st, 2nd, 4th, 8th, ... time."""
         begun, self._alarms = set(alarms) - self._alarms, set(alarms)
         self._onsets.update(begun)
         return any(self._onsets[alarm].bit_count() == 1 for alarm in begun)

@@ -94,7 +94,8 @@ def from_data_proto(
     lags: Any,
     is_bypassed: bool | None,
 ) -> Rollout:
-    tensors, others = getattr(batch, "batch", None), getattr(batch, "non_tensor_batch", None) or {}
+    tensors: Any = getattr(batch, "batch", None)
+    others = getattr(batch, "non_tensor_batch", None) or {}
     found = [] if tensors is None else sorted(tensors.keys())
     has_lengths = "attention_mask" in found or {"prompt_length", "response_length"} <= set(found)
     if "responses" not in found or not has_lengths or tensors["responses"].is_nested:

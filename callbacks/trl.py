@@ -155,7 +155,9 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         if self._rl_is_training:
             # Counted here, because `mask_truncated_completions` later zeroes whole rows of masks.
             with self._rl_run.harmless("counting the rollout's tokens"):
-                self._rl_count_tokens(*generated[:2], generated[2] if self._rl_has_tools else None)
+                prompts, completions = generated[:2]
+                tool_masks = generated[2] if self._rl_has_tools else None
+                self._rl_count_tokens(prompts, completions, tool_masks)
         return generated
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:

@@ -63,8 +63,8 @@ def check_hooks(trainer_class: type, mixin: type) -> bool:
     """Return whether the trainer's `_generate` gives tool masks."""
     order = trainer_class.__mro__
     bases = order[order.index(mixin) + 1 :]
-    supported: Any = _supported_among(bases)
-    if supported is None:
+    trl_class: Any = _supported_among(bases)
+    if trl_class is None:
         raise TypeError(
             "RLMetricsMixin goes before GRPOTrainer or RLOOTrainer, and works with no other "
             f"trainer; got {bases[0].__name__}. It reads each rollout from hooks that only those "
@@ -80,7 +80,7 @@ def check_hooks(trainer_class: type, mixin: type) -> bool:
         names = tuple(p.name for p in parameters)
         if names[: len(expected)] != expected and not passes_through:
             raise _incompatible(f"`{name}` takes {names}, which does not start with {expected}")
-    returned, expected_first = _returned_names(supported._generate), _TRAINERS[supported.__name__]
+    returned, expected_first = _returned_names(trl_class._generate), _TRAINERS[trl_class.__name__]
     if returned and returned[: len(expected_first)] != expected_first:
         raise _incompatible(f"`_generate` returns {returned}, not {expected_first} first")
     return "tool_mask" in expected_first

@@ -91,7 +91,7 @@ def test_no_object_reaches_into_another_of_ours():
         if isinstance(node, ast.Attribute)
         and node.attr.startswith("_")
         and not node.attr.startswith("__")
-        and ast.unparse(node.value) not in ("self", "cls", "super()", "trl.GRPOTrainer")
+        and ast.unparse(node.value) not in ("self", "cls", "super()", "trl_class")
         and path not in defined.get(node.attr, {path})
     ]
     assert reached == []

@@ -1,6 +1,6 @@
 """Brings both forms of verl's batch into one: TransferQueue's rows, and a padded `DataProto`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 PREFIX = "rlmetrics/"
+DEFAULT_AXIS = "data_source"
 _PER_TOKEN = (
     *("responses", "response_mask", "loss_mask", "rm_scores", "token_level_scores"),
     *("token_level_rewards", "old_log_probs", "rollout_log_probs", "ref_log_prob", "entropy"),
@@ -42,6 +43,16 @@ class Rollout:
     counts: dict[str, list[Any]]
     lags: Any
     is_bypassed: bool
+
+    @property
+    def may_have_rejections(self) -> bool:
+        """Without `loss_mask`, only its log-prob of 0 tells a tool's token from a rejected one."""
+        tokens = self.tokens
+        if "loss_mask" in tokens or not tokens.keys() >= {"response_mask", "rollout_log_probs"}:
+            return False
+        slots = torch.arange(tokens["responses"].shape[1], device=self.response_lengths.device)
+        is_left_out = (slots < self.response_lengths[:, None]) & ~tokens["response_mask"].bool()
+        return bool((is_left_out & (tokens["rollout_log_probs"] < 0)).any())
 
 
 def from_queue(batch: Any, by: Sequence[str], config: Any, step: int) -> Rollout:
@@ -89,7 +100,7 @@ def from_queue(batch: Any, by: Sequence[str], config: Any, step: int) -> Rollout
 
 def from_data_proto(
     batch: Any,
-    by: Sequence[str],
+    by: Sequence[str] | None,
     reward_parts: Mapping[str, Sequence[Any]] | None,
     lags: Any,
     is_bypassed: bool | None,
@@ -105,6 +116,8 @@ def from_data_proto(
         )
     rows, width = tensors["responses"].shape
     tokens = {name: tensors[name][:, -width:] for name in _PER_TOKEN if name in found}
+    if "entropys" in found:  # the older trainer's name
+        tokens["entropy"] = tensors["entropys"][:, -width:]
     if "attention_mask" in found:
         attended = tensors["attention_mask"]
         lengths = attended[:, :-width].sum(1), attended[:, -width:].sum(1)
@@ -113,11 +126,12 @@ def from_data_proto(
     if reward_parts is None:
         named = (getattr(batch, "meta_info", None) or {}).get("reward_extra_keys", ())
         reward_parts = {name: others[name] for name in named if name in others}
+    if not isinstance(reward_parts, Mapping):
+        raise TypeError(f"`reward_parts` must map names to values, got {reward_parts!r:.80}.")
     if is_bypassed is None:
         sides = [tokens[name] for name in ("old_log_probs", "rollout_log_probs") if name in tokens]
         is_bypassed = len(sides) == 2 and torch.equal(*sides)
     counted = {"messages": "__num_turns__", "tool_calls": "tool_call_counts"}
-    by = [by] if isinstance(by, str) else by
     return Rollout(
         tokens=tokens,
         prompt_lengths=lengths[0],
@@ -126,12 +140,25 @@ def from_data_proto(
         ends_episode=torch.ones(rows, dtype=torch.bool, device=lengths[1].device),
         ids=None,
         groups=list(others["uid"]) if "uid" in others else None,
-        by={name: list(others[name]) for name in by if name in others},
+        by={name: list(others[name]) for name in axes_among(by, others)},
         reward_parts=_numeric(reward_parts),
         counts={ours: list(others[name]) for ours, name in counted.items() if name in others},
         lags=lags,
         is_bypassed=is_bypassed,
     )
+
+
+def axes_among(by: Sequence[str] | None, fields: Collection[str]) -> list[str]:
+    """The default axis may be missing, but none that was asked for."""
+    if by is None:
+        return [DEFAULT_AXIS] * (DEFAULT_AXIS in fields)
+    names = [by] if isinstance(by, str) else list(by)
+    if isinstance(by, Mapping) or any(name not in fields for name in names):
+        raise ValueError(
+            f"`by` must list fields of verl's batch, such as [{DEFAULT_AXIS!r}], and the batch "
+            f"does not have all of {names}."
+        )
+    return names
 
 
 class _Place(NamedTuple):
@@ -162,8 +189,9 @@ def _padded(rows: Tensor) -> Tensor:
 
 def _numeric(parts: Mapping[str, Sequence[Any]]) -> dict[str, list[float | None]]:
     """A reward function may also return text, such as the answer that it found."""
+    listed = {name: _listed(values) for name, values in parts.items()}
     return {
         str(name): [None if value is None else float(value) for value in values]
-        for name, values in parts.items()
+        for name, values in listed.items()
         if all(value is None or isinstance(value, Real | np.bool_) for value in values)
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlmetrics import _checks
 from rlmetrics._tracking.run import run_from_settings
-from rlmetrics.callbacks._verl_rollout import PREFIX, from_queue
+from rlmetrics.callbacks._verl_rollout import DEFAULT_AXIS, PREFIX, from_queue
 from rlmetrics.callbacks._verl_step import lap_of, record_rollout
 
 _STATE_FILE = "rlmetrics.json"
@@ -24,7 +24,7 @@ class VerlRun:
         given: Any = (
             OmegaConf.to_container(config.rlmetrics, resolve=True) if "rlmetrics" in config else {}
         )
-        by = given.pop("by", ["data_source"])
+        by = given.pop("by", [DEFAULT_AXIS])
         self._by = _checks.items("by", [by] if isinstance(by, str) else by or ())
         self._config, self._has_stepped = config, False
         self._run = run_from_settings({"prefix": PREFIX, **given}, _BLIND_KEYS)
@@ -48,9 +48,10 @@ class VerlRun:
                 lap_of(timers, run.settings.phases, waits_for_rollouts=waits)
             )
         with run.harmless("reading verl's batch"):
-            record_rollout(
-                run.recorder, from_queue(batch, self._by, self._config, step), run.settings
-            )
+            rollout = from_queue(batch, self._by, self._config, step)
+            record_rollout(run.recorder, rollout, run.settings)
+            if missing := sorted({*self._by} - {*rollout.by, DEFAULT_AXIS}):
+                run.warn("by", f"verl's batch has no field {missing}, so that gets no slices.")
         run.reporter.totals.steps = step  # so that the record counts as verl's loggers do
         result = run.end_step()
         run.take_row()  # verl logs every step, so no row of several may build up

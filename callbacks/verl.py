@@ -11,6 +11,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rlmetrics import _checks
 from rlmetrics._tracking.tracker import RLTracker, loop_of
 from rlmetrics.callbacks._verl_hook import hook_trainer_once_imported
 from rlmetrics.callbacks._verl_rollout import PREFIX, from_data_proto
@@ -31,10 +32,11 @@ def compute_metrics(
     timing_raw: Mapping[str, float] | None = None,
     *,
     tracker: RLTracker | None = None,
-    by: Sequence[str] = ("data_source",),
+    by: Sequence[str] | None = None,
     reward_parts: Mapping[str, Sequence[Any]] | None = None,
     policy_lag: Sequence[float] | float | None = None,
     bypass_mode: bool | None = None,
+    global_steps: int | None = None,
 ) -> dict[str, int | float]:
     """Record a padded `DataProto` as one step, and return its logs.
 
@@ -42,21 +44,37 @@ def compute_metrics(
         timing_raw: verl's timers, with `step`. They replace the tracker's clock.
         tracker: Keep one over the run, for its settings, totals, `diagnose()` and run record.
             Without it, the keys are under `rlmetrics/`, and those per GPU are left out.
-        by: Entries of `non_tensor_batch` to slice by, where it has them.
+        by: Entries of `non_tensor_batch` to slice by. By default `data_source`, if it is there.
         reward_parts: verl's `reward_extra_infos_dict`. By default, the entries that
             `meta_info["reward_extra_keys"]` names. Those that are no numbers are left out.
         bypass_mode: `old_log_probs` is a copy of the sampler's, so no mismatch is logged. By
             default, that is assumed if they are equal in every bit.
+        global_steps: The step's number in the run record. By default, steps count from 0.
     """
-    has_timers = timing_raw is not None and "step" in timing_raw
+    if timing_raw and "step" not in timing_raw:
+        raise ValueError(
+            f"`timing_raw` has {list(timing_raw)}, but no 'step'. Call this after verl's `step` "
+            "timer has ended, or leave `timing_raw` out."
+        )
+    step = None if global_steps is None else _checks.count("global_steps", global_steps, least=0)
     if tracker is None:
-        unknown = [*_KEYS_OF_A_JOB, *(() if has_timers else _TIMED_KEYS)]
+        unknown = [*_KEYS_OF_A_JOB, *(() if timing_raw else _TIMED_KEYS)]
         tracker = RLTracker(prefix=PREFIX, rename=dict.fromkeys(unknown))
     loop = loop_of(tracker)
     recorder, settings = loop.recorder(), loop.reporter.settings
     rollout = from_data_proto(batch, by, reward_parts, policy_lag, bypass_mode)
-    record_rollout(recorder, rollout, settings)
-    if timing_raw and has_timers:
+    if rollout.may_have_rejections:
+        loop.reporter.warn(
+            "rejections",
+            "`response_mask` leaves out tokens that have the sampler's log-probs. If rejection "
+            "sampling did that, the gap is understated and they count as a tool's. Copy "
+            '`response_mask` to `batch.batch["loss_mask"]` before the rollout correction.',
+        )
+    with recorder.all_or_nothing() as draft:
+        record_rollout(draft, rollout, settings)
+    if step is not None:
+        loop.reporter.totals.steps = step
+    if timing_raw:
         recorder.replace_times(lap_of(timing_raw, settings.phases, waits_for_rollouts=False))
     return tracker.step()
 

@@ -1,7 +1,7 @@
 """Metrics for reinforcement learning on language models, exact on any number of GPUs.
 
 Use the metrics on their own, `RLTracker` in any training loop, or the adapters in
-`rlmetrics.callbacks` with Lightning and TRL.
+`rlmetrics.callbacks` with Lightning, TRL and verl.
 
 >>> import torch, rlmetrics
 >>> tracker = rlmetrics.RLTracker()

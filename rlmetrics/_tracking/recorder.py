@@ -2,7 +2,8 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -243,6 +244,18 @@ class Recorder:
         self._merged.add(tables=closed.merged.tables.items())
         self._count(closed.calls)
         self.stopwatch.resume(carry=closed.lap)
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator["Recorder"]:
+        """Yield a recorder whose data joins this one's unless it raises. That waits for it."""
+        draft = Recorder(self._context, running=False)
+        draft.strict = self.strict
+        yield draft
+        closed = draft.close()
+        if self.strict:
+            refusals.raise_faults(closed.own)
+        self._pending.add(tables=closed.own.tables.items())
+        self._count(closed.calls)
 
     def check(self) -> None:
         """Raise what has been found wrong in the open step's values. It waits for the device."""

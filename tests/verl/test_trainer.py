@@ -120,10 +120,11 @@ def test_a_resume_a_fault_and_the_record(queue):
 
 
 def test_what_we_cannot_read_costs_one_warning_and_none_of_verls_keys(queue):
-    trainer = make_trainer("+rlmetrics.by=[extra_fields]")
-    with pytest.warns(UserWarning, match="strings or integers"):
+    trainer = make_trainer("+rlmetrics.by=[extra_fields,typo]")
+    with pytest.warns(UserWarning, match="strings or integers|no field ..typo") as caught:
         metrics = run_step(trainer, make_rows(1), 1)
     assert "critic/score/mean" in metrics and metrics["rlmetrics/refused_calls"] > 0
+    assert any("typo" in str(warning.message) for warning in caught)
 
 
 def test_a_bad_setting_fails_when_the_trainer_is_built():
@@ -201,3 +202,24 @@ def test_a_data_proto_gives_what_the_trainer_gives(queue):
     assert "rlmetrics/gen_kl_error" not in compute_metrics(batch)
     with pytest.raises(ValueError, match="padded DataProto"):
         compute_metrics({"responses": []})
+
+
+def test_mistakes_with_a_data_proto_are_named_and_leave_nothing_behind():
+    batch, tracker = data_proto(list(make_rows(1).values())), RLTracker(prefix="", log_dir="logs")
+    mistakes = {
+        "by": ["typo"],
+        "timing_raw": {"gen": 1},
+        "policy_lag": [1, 2],
+        "reward_parts": ["a"],
+    }
+    for name, value in mistakes.items():
+        with pytest.raises((TypeError, ValueError), match=name):
+            compute_metrics(batch, tracker=tracker, **{name: value})
+    batch.batch["entropys"] = batch.batch.pop("entropy")
+    parts = {"acc": torch.arange(30) < 15}
+    logs = compute_metrics(batch, tracker=tracker, reward_parts=parts, global_steps=7)
+    assert (logs["num_samples"], logs["pass_at_1"]) == (30, 0.5) and logs["entropy"] > 0
+    assert [row["step"] for _, row in Record(Path("logs")).rows()] == [7]
+    batch.batch["response_mask"][:, 3] = 0
+    with pytest.warns(UserWarning, match="rejection sampling"):
+        compute_metrics(batch, tracker=tracker)

@@ -19,7 +19,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-verl: build/verl/.installed
-	build/verl/bin/python -m pytest tests/verl/test_*.py $(ARGS)
+	PYTHONPATH="$(CURDIR)" build/verl/bin/python -m pytest tests/verl/test_*.py $(ARGS)
 
 # Uses $(PYTHON) as it is, and installs nothing. DEVICE=cpu rehearses it without a GPU.
 # `timeout` starts a process group, which Ctrl-C reaches only through the trap.
@@ -66,10 +66,10 @@ $(VENV)/.dev: $(VENV)/.demo requirements/dev.txt
 
 # verl pins other versions than the main environment has. Lightning is left out, to show that the
 # adapter does without it.
-build/verl/.installed: requirements/verl.txt pyproject.toml
+build/verl/.installed: requirements/verl.txt
 	$(PYTHON) -m venv build/verl
 	build/verl/bin/python -m pip install --quiet --no-compile --requirement requirements/verl.txt
-	build/verl/bin/python -m pip install --quiet --no-compile --no-deps verl==0.9.1 --editable .
+	build/verl/bin/python -m pip install --quiet --no-compile --no-deps verl==0.9.1
 	touch $@
 
 # Only verl's source is read, so its many dependencies are left out.

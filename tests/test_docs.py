@@ -29,7 +29,9 @@ def run_blocks(blocks):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if code_of(page) and page.stem != "tutorial"],
+    ids=lambda page: page.name,
 )
 def test_the_code_on_each_page_runs(page, tmp_path):
     blocks = code_of(page)

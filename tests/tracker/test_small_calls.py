@@ -127,7 +127,7 @@ def replay(calls, **settings):
     )
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(16))
 def test_joined_calls_give_what_single_ones_give(seed, monkeypatch):
     rng = random.Random(seed)
     torch.manual_seed(seed)

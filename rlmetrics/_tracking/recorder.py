@@ -247,7 +247,10 @@ class Recorder:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator["Recorder"]:
-        """Yield a recorder whose data joins this one's unless it raises. That waits for it."""
+        """Yield a recorder whose data joins this one's, unless the block raises.
+
+        The block's end waits for the device.
+        """
         draft = Recorder(self._context, running=False)
         draft.strict = self.strict
         yield draft

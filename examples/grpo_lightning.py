@@ -4,12 +4,12 @@ import argparse
 import copy
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
-from curves import plot_curves
 from grpo import clipped_loss, group_advantages
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
@@ -113,6 +113,12 @@ def main() -> None:
     if trainer.is_global_zero:
         print(f"Last reward: {trainer.callback_metrics['train/reward']:.2f}")
         metrics_csv = args.log_dir / "metrics.csv"
+        # `make test-gpu` runs this where the package's other dependencies may be missing.
+        if missing := [name for name in ("click", "matplotlib", "orjson") if not find_spec(name)]:
+            print(f"Wrote {metrics_csv}. The plot and the report need {', '.join(missing)}.")
+            return
+        from curves import plot_curves
+
         print(f"Wrote {metrics_csv} and {plot_curves(metrics_csv)}", flush=True)
         # The callback has kept a run record beside the logger's file.
         report = ["report", args.log_dir, "-o", args.log_dir / "report.html"]

@@ -45,13 +45,21 @@ class Rollout:
     is_bypassed: bool
 
     @property
+    def in_response(self) -> Tensor:
+        """The slots that hold a token, whether the model or a tool wrote it."""
+        lengths = self.response_lengths
+        return (
+            torch.arange(self.tokens["responses"].shape[1], device=lengths.device)
+            < lengths[:, None]
+        )
+
+    @property
     def may_have_rejections(self) -> bool:
         """Without `loss_mask`, only its log-prob of 0 tells a tool's token from a rejected one."""
         tokens = self.tokens
         if "loss_mask" in tokens or not tokens.keys() >= {"response_mask", "rollout_log_probs"}:
             return False
-        slots = torch.arange(tokens["responses"].shape[1], device=self.response_lengths.device)
-        is_left_out = (slots < self.response_lengths[:, None]) & ~tokens["response_mask"].bool()
+        is_left_out = self.in_response & ~tokens["response_mask"].bool()
         return bool((is_left_out & (tokens["rollout_log_probs"] < 0)).any())
 
 
@@ -140,7 +148,7 @@ def from_data_proto(
         ends_episode=torch.ones(rows, dtype=torch.bool, device=lengths[1].device),
         ids=None,
         groups=list(others["uid"]) if "uid" in others else None,
-        by={name: list(others[name]) for name in axes_among(by, others)},
+        by={name: list(others[name]) for name in _axes_among(by, others)},
         reward_parts=_numeric(reward_parts),
         counts={ours: list(others[name]) for ours, name in counted.items() if name in others},
         lags=lags,
@@ -148,7 +156,7 @@ def from_data_proto(
     )
 
 
-def axes_among(by: Sequence[str] | None, fields: Collection[str]) -> list[str]:
+def _axes_among(by: Sequence[str] | None, fields: Collection[str]) -> list[str]:
     """The default axis may be missing, but none that was asked for."""
     if by is None:
         return [DEFAULT_AXIS] * (DEFAULT_AXIS in fields)

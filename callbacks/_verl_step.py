@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlmetrics._families.own_values import OWN
@@ -42,9 +41,8 @@ def record_rollout(recorder: Recorder, rollout: Rollout, settings: Settings) -> 
         recorder.record(OWN, {"name": name, "values": values, "stats": stats, **more})
 
     tokens, lengths, by = rollout.tokens, rollout.response_lengths, rollout.by
-    slots = torch.arange(tokens["responses"].shape[1], device=lengths.device)
     # Rejection sampling takes tokens out of `response_mask`, and leaves `loss_mask` as it was.
-    trained = tokens.get("response_mask", slots < lengths[:, None]).bool()
+    trained = tokens.get("response_mask", rollout.in_response).bool()
     generated = tokens.get("loss_mask", trained).bool()
 
     counts = {

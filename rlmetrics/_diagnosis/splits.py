@@ -46,7 +46,7 @@ def best_split(tokens: Tokens, gaps: Array) -> Split | None:
     some = tokens.informative
     if len(some) < (_FEWEST_FICKLE if tokens.is_fickle else 2 * _FEWEST):
         return None
-    sizes = np.log(abs(gaps) / some.doubt + FLOOR)
+    sizes = _sizes(some, gaps)
     if np.sort(sizes)[-_FEWEST // 2] < math.log(_LEAST_NAMED_GAP):
         return None
     splits = [
@@ -68,6 +68,11 @@ def best_split(tokens: Tokens, gaps: Array) -> Split | None:
         )
     ]
     return max(retraced, key=lambda split: split.score, default=best)
+
+
+def _sizes(informative: Tokens, gaps: Array) -> Array:
+    sizes: Array = np.log(abs(gaps) / informative.doubt + FLOOR)
+    return sizes
 
 
 def _candidates(tokens: Tokens, sizes: Array) -> Iterator[tuple[Cause, int | None, Array, float]]:
@@ -106,7 +111,7 @@ def worse_half(tokens: Tokens) -> Array | None:
     if 0 < (is_shifted := tokens.in_shifted_samples()).mean() < 1:
         return is_shifted
     some = tokens.informative
-    found = len(some) and _worse_samples(tokens, np.log(abs(some.gap) / some.doubt + FLOOR))
+    found = len(some) and _worse_samples(tokens, _sizes(some, some.gap))
     return found[0] if found else None
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rlmetrics._devices import move
 from rlmetrics._diagnosis.result import WorstToken
-from rlmetrics._kernels.excerpts import EXCERPTS, HEAD, read_tokens
+from rlmetrics._kernels.excerpts import EXCERPTS, HEAD, unpack_tokens
 from rlmetrics._kernels.worst import KEYS, WORST_TOKENS
 from rlmetrics._state.fields import Array
 from rlmetrics._state.layout import FieldTotals
@@ -92,7 +92,7 @@ def read_excerpts(excerpts: Array, snapshot: Snapshot) -> list[dict[str, Any]]:
             "sample": owners.sample(int(entry[0]) + KEYS, entry[1]),
             "slices": owners.slices(int(entry[0]) + KEYS),
             "first_position": int(entry[2]),
-            "tokens": read_tokens(entry[len(HEAD) :]),
+            "tokens": unpack_tokens(entry[len(HEAD) :]),
         }
         for entry in excerpts.T
         if entry[0] < math.inf

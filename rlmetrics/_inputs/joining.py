@@ -33,8 +33,10 @@ def join(calls: Sequence[SmallCall]) -> Joined:
     columns = {name: [x for call in calls for x in call.samples[name]] for name in first.samples}
     if "weight" in columns:
         columns["weight"] = Weights(columns["weight"])  # type: ignore[assignment]
-    settings = {name: first.settings[name] for name in first.settings.keys() & {"group_size"}}
-    return Joined(_with_dicts(columns) | settings, {})
+    arguments = _with_dicts(columns)
+    if first.group_size is not None:
+        arguments["group_size"] = first.group_size
+    return Joined(arguments, {})
 
 
 def _with_dicts(columns: dict[Any, Any]) -> dict[str, Any]:
@@ -100,13 +102,17 @@ class _TensorCalls:
         return Joined(_with_dicts(columns), self._faults)
 
     def _column(self, name: Any) -> Any:
-        """Join a per-sample argument. A pack's filler sample repeats its first entry."""
-        pieces = [call.samples[name] for call in self._calls]
+        pieces = self._pieces(name)
         if isinstance(pieces[0], list):
-            return [x for piece in pieces for x in piece + piece[:1] * self._is_packed]
-        if self._is_packed:
-            pieces = [part for piece in pieces for part in (piece, piece[:1])]
+            return list(itertools.chain.from_iterable(pieces))
         return move(torch.cat(pieces), self._device)
+
+    def _pieces(self, name: Any) -> list[Any]:
+        """Each call's part of a per-sample argument. A pack's filler repeats its first entry."""
+        pieces = [call.samples[name] for call in self._calls]
+        if self._is_packed:
+            return [part for piece in pieces for part in (piece, piece[:1])]
+        return pieces
 
     def _tokens(self) -> dict[str, Tensor]:
         given = {
@@ -144,10 +150,7 @@ class _TensorCalls:
 
     def _prompt_mask(self) -> Tensor:
         """A row is padded if it lacks a column that its own call uses, so fill the others."""
-        pieces = [call.samples["prompt_mask"] for call in self._calls]
-        if self._is_packed:
-            pieces = [part for piece in pieces for part in (piece, piece[:1])]
-        mask = move(_stacked(pieces), self._device)
+        mask = move(_stacked(self._pieces("prompt_mask")), self._device)
         if mask.dtype != torch.bool:
             self._refuse("prompt_mask", is_not_binary(mask).any(1))
         columns = torch.arange(1, mask.shape[1] + 1, device=self._device)

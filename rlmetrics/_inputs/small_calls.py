@@ -43,7 +43,7 @@ class SmallCall(NamedTuple):
         count: Its samples. That is `rows`, unless they are packed in one row.
         tokens: `[rows, width]` tensors.
         samples: Lists or tensors with an entry per sample. `by["env"]` is under `("by", "env")`.
-        settings: What is the same for all calls of the kind.
+        group_size: That of rewards. It is the same for all calls of the kind.
     """
 
     kind: Hashable
@@ -53,7 +53,7 @@ class SmallCall(NamedTuple):
     count: int  # type: ignore[assignment]
     tokens: dict[str, Tensor]
     samples: dict[Any, Any]
-    settings: dict[str, Any]
+    group_size: int | None = None
 
     def copied(self) -> "SmallCall":
         """The caller may overwrite its tensors. The lists are ours already."""
@@ -61,7 +61,7 @@ class SmallCall(NamedTuple):
             return self
         tokens = {name: _copy(x) for name, x in self.tokens.items()}
         samples = {n: x if type(x) is list else _copy(x) for n, x in self.samples.items()}
-        return SmallCall(*self[:5], tokens, samples, self.settings)
+        return SmallCall(*self[:5], tokens, samples, self.group_size)
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -161,7 +161,7 @@ def _of_tensors(given: dict[str, Any]) -> SmallCall | None:
         *((name, x.dtype) for name, x in tokens.items()),
         *((n, None) if type(x) is list else (n, x.dtype, x.device) for n, x in samples.items()),
     )
-    return SmallCall((device, kind), device, rows, width, count, tokens, samples, {})
+    return SmallCall((device, kind), device, rows, width, count, tokens, samples)
 
 
 def _add_column(
@@ -252,8 +252,8 @@ def _of_numbers(given: dict[str, Any]) -> SmallCall | None:
     texts = (settings.get("name", ""), settings.get("stage", ""), *stats)
     if not all(type(text) is str for text in texts):
         return None
-    kind = (texts, settings.get("group_size"), *samples)
-    return SmallCall(kind, _CPU, count, 1, count, {}, samples, settings)
+    group_size = settings.get("group_size")
+    return SmallCall((texts, group_size, *samples), _CPU, count, 1, count, {}, samples, group_size)
 
 
 def _is_length(number: float) -> bool:

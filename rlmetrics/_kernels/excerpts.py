@@ -61,7 +61,7 @@ def excerpts(
     return torch.nn.functional.pad(found, (0, EXCERPTS - len(gap)), value=math.inf)
 
 
-def read_tokens(stored: Array) -> list[tuple[int | None, float | None, float | None]]:
+def unpack_tokens(stored: Array) -> list[tuple[int | None, float | None, float | None]]:
     """Each token's id, and the trainer's and the sampler's log-prob if it was compared."""
     bits = stored.astype(np.int64)
     bits = bits[bits >> 30 & 1 > 0]

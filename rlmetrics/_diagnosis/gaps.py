@@ -18,6 +18,7 @@ FIRST_EXPONENT = -9
 LEVELS = 13
 GAP_TABLE = (len(BAND_EDGES) + 1, 2, LEVELS)
 LEVEL_STARTS = [2.0 ** (FIRST_EXPONENT + level) for level in range(LEVELS)]
+_EDGES = np.array(BAND_EDGES)[:, None]
 ENOUGH_TOKENS = 64
 
 
@@ -28,8 +29,10 @@ def gap_table(sampler: Counts, gap: Counts) -> Counts:
     tokens small.
     """
     relative = abs(gap) / (1.001 - np.exp(np.minimum(sampler, sampler + gap)))
-    level = (np.searchsorted(LEVEL_STARTS, relative, side="right") - 1).clip(min=0)
-    band = (np.exp(sampler)[:, None] < BAND_EDGES).sum(1)
+    exponent = np.frexp(np.maximum(relative, LEVEL_STARTS[0]))[1]
+    level = np.minimum(exponent - (FIRST_EXPONENT + 1), LEVELS - 1)
+    probability = np.exp(sampler)
+    band = (probability < _EDGES).sum(0)
     cells = (2 * band + (gap < 0)) * LEVELS + level
     return np.bincount(cells, minlength=math.prod(GAP_TABLE)).reshape(GAP_TABLE)
 

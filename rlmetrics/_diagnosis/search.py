@@ -16,6 +16,7 @@ from rlmetrics._diagnosis.causes import (
     split_causes,
     temperature,
 )
+from rlmetrics._diagnosis.scores import quantile
 from rlmetrics._diagnosis.splits import Split, best_split
 from rlmetrics._diagnosis.temperature_fit import Fit, fit, fit_upper_edge
 from rlmetrics._diagnosis.tokens import Tokens
@@ -105,7 +106,7 @@ def _gaps_to_split(tokens: Tokens, fitted: Fit | None, causes: set[str]) -> Iter
     some = tokens.informative
     yield some.gap
     # Noise tilts the fit one way, and so can cancel a temperature that tilts it the other.
-    if fitted is None or not (_is_tilted(fitted) or np.median(abs(some.gap)) > 0.2):
+    if fitted is None or not (_is_tilted(fitted) or quantile(abs(some.gap), 0.5) > 0.2):
         return
     # The fit's own error does not shrink with `1 - p`, as an error in the logits does.
     weights = (some.uncertainty / 0.6).clip(max=1)

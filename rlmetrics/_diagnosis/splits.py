@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlmetrics._diagnosis.cause import Cause, Observation
+from rlmetrics._diagnosis.scores import squared_deviation
 from rlmetrics._diagnosis.tokens import Tokens
 from rlmetrics._state.fields import Array
 
@@ -101,28 +102,32 @@ def lag_excuses(lags: Array, chosen: Array) -> bool:
     return bool(lags[chosen].mean() > 1.25 * lags[~chosen].mean() + 0.3 > 0)
 
 
-def best_cut(order: Array, sizes: Array) -> float | None:
-    """The value of `order` from which on the sizes are larger by the most, in squared error."""
-    values, index = np.unique(order, return_inverse=True)
-    before = np.bincount(index).cumsum()[:-1]
-    lacking = -np.bincount(index, sizes - sizes.mean()).cumsum()[:-1]
+def best_cut(order: Array, sizes: Array) -> int | None:
+    """The integer of `order` from which on the sizes are larger by the most, in squared error."""
+    counts = np.bincount(order)
+    values = counts.nonzero()[0]
+    before = counts.cumsum()[values[:-1]]
+    lacking = -np.bincount(order, sizes - sizes.sum() / len(sizes)).cumsum()[values[:-1]]
     gains = lacking / np.sqrt(before * (len(sizes) - before))
     gains[np.minimum(before, len(sizes) - before) < MIN_SIDE_TOKENS] = 0
-    return float(values[1 + gains.argmax()]) if len(gains) and gains.max() > 0 else None
+    return int(values[1 + gains.argmax()]) if len(gains) and gains.max() > 0 else None
 
 
 def _judged(tokens: Tokens, sizes: Array, candidate: Candidate) -> Split | None:
     cause, text, is_worse, min_ratio, min_gap, where, cost, is_free_choice = candidate
     chosen, lags = is_worse[tokens.is_informative], tokens.informative.facts.lag
     worse, better = sizes[chosen], sizes[~chosen]
-    if min(len(worse), len(better)) < MIN_SIDE_TOKENS or lag_excuses(lags, chosen):
+    if min(len(worse), len(better)) < MIN_SIDE_TOKENS:
         return None
-    gap, ratio = math.exp(worse.mean()) - GAP_FLOOR, math.exp(worse.mean() - better.mean())
-    within = worse.var() * len(worse) + better.var() * len(better)
-    score = len(sizes) / 2 * math.log(sizes.var() * len(sizes) / max(within, 1e-9) + 1e-9) - cost
+    high, low = worse.sum() / len(worse), better.sum() / len(better)
+    gap, ratio = math.exp(high) - GAP_FLOOR, math.exp(high - low)
     if tokens.is_lagged:
         min_ratio, min_gap = free_choice_limits(tokens)
-    if ratio < min_ratio or gap < min_gap or score < MIN_SCORE:
+    if ratio < min_ratio or gap < min_gap or lag_excuses(lags, chosen):
+        return None
+    within = squared_deviation(worse) + squared_deviation(better)
+    score = len(sizes) / 2 * math.log(squared_deviation(sizes) / max(within, 1e-9) + 1e-9) - cost
+    if score < MIN_SCORE:
         return None
     observation = cause.observed(
         text.format(times(ratio)),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rlmetrics._diagnosis.scores import quantile, squared_deviation
 from rlmetrics._diagnosis.tokens import Tokens
 from rlmetrics._state.fields import Array
 
@@ -37,12 +38,13 @@ def fit(tokens: Tokens, among: Array | None = None) -> Fit | None:
         odds = _log_odds(some.trainer)
         target, columns = odds - _log_odds(some.sampler), [odds, ones]
     design = np.stack(columns, axis=1)
-    slopes, errors, kept = _robust_least_squares(design[among], target[among])
+    slopes, errors, kept = _robust_least_squares(design.compress(among, 0), target[among])
     residuals = target - design @ slopes
+    unexplained, spread = (squared_deviation(x[among][kept]) for x in (residuals, target))
     return Fit(
         log_temperature=-math.log(max(1 - slopes[0], 1e-3)),
         temperature_sigmas=abs(slopes[0]) / errors[0],
-        explained=1 - residuals[among][kept].var() / max(target[among][kept].var(), 1e-30),
+        explained=1 - unexplained / max(spread, 1e-30),
         has_entropy=has_entropy,
         residuals=residuals if has_entropy else residuals * some.uncertainty,
     )
@@ -54,16 +56,8 @@ def fit_upper_edge(tokens: Tokens) -> Fit | None:
     for _ in range(4):
         if fitted is None:
             break
-        fitted = fit(tokens, fitted.residuals >= np.quantile(fitted.residuals, 0.6)) or fitted
+        fitted = fit(tokens, fitted.residuals >= quantile(fitted.residuals, 0.6)) or fitted
     return fitted
-
-
-def _quantile(values: Array, share: float) -> float:
-    """As `np.quantile`, which takes longer to start than this takes."""
-    place = share * (len(values) - 1)
-    low = int(place)
-    below, above = np.partition(values, (low, low + 1))[low : low + 2].tolist()
-    return float(below + (above - below) * (place - low))
 
 
 def _log_odds(logprobs: Array) -> Array:
@@ -71,18 +65,26 @@ def _log_odds(logprobs: Array) -> Array:
     return odds
 
 
+def _pseudo_inverse(symmetric: Array) -> Array:
+    """As `np.linalg.pinv`, in a third of its time."""
+    values, vectors = np.linalg.eigh(symmetric)
+    values[abs(values) <= 1e-15 * values[-1]] = math.inf
+    inverse: Array = vectors / values @ vectors.T
+    return inverse
+
+
 def _robust_least_squares(design: Array, target: Array) -> tuple[Array, Array, Array]:
     """Refit without what lies far off. Return the slopes, their errors, and what stayed."""
-    distances = abs(target - _quantile(target, 0.5))
-    kept = distances <= 12 * _quantile(distances, 0.75)
+    distances = abs(target - quantile(target, 0.5))
+    kept = distances <= 12 * quantile(distances, 0.75)
     for _ in range(3):
-        fitted, rows = kept, design[kept]
-        inverse = np.linalg.pinv(rows.T @ rows, hermitian=True)
+        fitted, rows = kept, design.compress(kept, 0)
+        inverse = _pseudo_inverse(rows.T @ rows)
         slopes = inverse @ (rows.T @ target[fitted])
         misses = abs(target - design @ slopes)
-        kept = misses <= 6 * _quantile(misses, 0.75)
+        kept = misses <= 6 * quantile(misses, 0.75)
         if (kept == fitted).all():
             break
     # The errors allow for noise whose size differs from token to token.
     influence = rows @ inverse * misses[fitted, None]
-    return slopes, np.sqrt((influence * influence).sum(0)) + 1e-12, kept
+    return slopes, np.sqrt((influence.T @ influence).diagonal()) + 1e-12, kept

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from rlmetrics._diagnosis.gaps import Gaps, gap_table
-from rlmetrics._diagnosis.scores import shortfall
+from rlmetrics._diagnosis.scores import quantile, shortfall
 from rlmetrics._diagnosis.token_sample import TOKEN_HASHES, SampledTokens
 from rlmetrics._state.fields import Array
 
@@ -45,19 +45,22 @@ class Tokens:
         facts = SampledTokens(*(column[order] for column in sampled))
         sampler, gap = (x.astype(np.float16).view(np.uint16) for x in (facts.sampler, facts.gap))
         content = (facts.position << 16 | sampler) << 16 | gap
-        is_new = _is_first(facts.sample << 12 | (facts.token + 1))
-        return cls(facts, _is_first(content), ~is_new & (facts.token >= 0))
+        if np.count_nonzero(is_repeat := facts.token >= 0):
+            is_repeat &= ~_is_first(facts.sample << 12 | (facts.token + 1))
+        return cls(facts, _is_first(content), is_repeat)
 
     def __len__(self) -> int:
         return len(self.gap)
 
     def __getitem__(self, chosen: Array) -> "Tokens":
-        facts = SampledTokens(*(column[chosen] for column in self.facts))
-        return Tokens(facts, self.is_distinct[chosen], self.is_repeat[chosen])
+        if len(at := chosen.nonzero()[0]) == len(self):
+            return self
+        facts = SampledTokens(*(column[at] for column in self.facts))
+        return Tokens(facts, self.is_distinct[at], self.is_repeat[at])
 
     def has(self, argument: str) -> bool:
         """Whether one of `OPTIONAL_INPUTS` was given for any of these tokens."""
-        return bool((getattr(self.facts, OPTIONAL_INPUTS[argument]) >= 0).any())
+        return bool(np.count_nonzero(getattr(self.facts, OPTIONAL_INPUTS[argument]) >= 0))
 
     @cached_property
     def uncertainty(self) -> Array:
@@ -81,6 +84,17 @@ class Tokens:
         return self[self.is_informative]
 
     @cached_property
+    def sample_numbers(self) -> Array:
+        """Each token's sample, numbered from 0."""
+        numbers = np.zeros(len(self), dtype=np.int64)
+        np.cumsum(self.facts.sample[1:] != self.facts.sample[:-1], out=numbers[1:])
+        return numbers
+
+    @property
+    def samples(self) -> int:
+        return int(self.sample_numbers[-1]) + 1 if len(self) else 0
+
+    @cached_property
     def is_informative(self) -> Array:
         informative: Array = self.is_distinct & (self.uncertainty > 1 - NEAR_CERTAIN)
         return informative
@@ -94,7 +108,7 @@ class Tokens:
     def has_short_samples(self) -> bool:
         """They hinge on a decision or two, which an update or a rounding moves very unevenly."""
         some = self.informative
-        return len(some) < SHORT_SAMPLE * len(np.unique(some.facts.sample))
+        return len(some) < SHORT_SAMPLE * some.samples
 
     @cached_property
     def sampled_before(self) -> Array:
@@ -105,6 +119,8 @@ class Tokens:
     @cached_property
     def repeat_share(self) -> float | None:
         """Among tokens with a dozen before them, and beyond what the ids' hashes give by chance."""
+        if not self.has("token_ids"):
+            return None
         before = self.sampled_before
         is_late = (before >= 12) & (self.facts.token >= 0)
         if is_late.sum() < 100:
@@ -119,6 +135,8 @@ class Tokens:
     @cached_property
     def has_impossible_entropy(self) -> bool:
         """A distribution that gives a token `p` has at least the entropy of a coin biased so."""
+        if not self.has("trainer_entropy"):
+            return False
         p = np.exp(self.trainer)
         is_open = (p > 0.05) & (p < 0.95) & np.isfinite(self.facts.entropy)
         p, entropy = p[is_open], self.facts.entropy[is_open]
@@ -136,10 +154,11 @@ class Tokens:
     def has_few_contexts(self) -> bool:
         """A collapsed policy meets one choice again and again, and so one rounding error."""
         some = self.informative
-        cells = np.round(some.trainer / 0.05) * 1e4 + np.round(some.gap / 0.02)
+        cells = np.rint(some.trainer / 0.05) * 1e4 + np.rint(some.gap / 0.02)
         counts = np.sort(np.unique(cells, return_counts=True)[1])
-        is_flat = np.median(self.trainer) < -2.5  # an untrained model's tokens are all alike too
-        return bool(counts[-FEW_CONTEXTS:].sum() >= 0.9 * len(some) and not is_flat)
+        is_repetitive = bool(counts[-FEW_CONTEXTS:].sum() >= 0.9 * len(some))
+        # An untrained model's tokens are all alike too.
+        return is_repetitive and quantile(self.trainer, 0.5) >= -2.5
 
     def share_of(self, chosen: Array) -> float:
         """Their part of the sampler's summed `1 - p`, which is how a slice's share is known."""
@@ -148,8 +167,7 @@ class Tokens:
 
     def in_shifted_samples(self) -> Array:
         """The tokens of samples whose probabilities match far better once one side is moved."""
-        p, q, index = np.exp(self.trainer), np.exp(self.sampler), self.facts.sample
-        index = np.unique(index, return_inverse=True)[1]
+        p, q, index = np.exp(self.trainer), np.exp(self.sampler), self.sample_numbers
         in_place, late, early = (
             np.bincount(index[1:], abs(gap) * self._is_pair, index[-1] + 1)
             for gap in (p[1:] - q[1:], p[1:] - q[:-1], p[:-1] - q[1:])

@@ -42,7 +42,8 @@ def verdict(evidence, changes=()):
     with contextlib.ExitStack() as stack:
         for name, side in changes:
             stack.enter_context(moved(THRESHOLDS[name], side))
-        fresh = evidence._replace(tokens=evidence.tokens[:])  # without what it has cached
+        old = evidence.tokens  # it has cached what the thresholds decide
+        fresh = evidence._replace(tokens=type(old)(old.facts, old.is_distinct, old.is_repeat))
         findings = diagnose_evidence(fresh, (5e-3, 2e-2)).findings
     return ", ".join(f"{each.cause} ({each.severity})" for each in findings)
 

@@ -79,16 +79,16 @@ def _slow_climb(steps: list[_Step]) -> tuple[_Step, float] | None:
     for count in (SLOW_STEPS, 2 * SLOW_STEPS, 4 * SLOW_STEPS, len(steps)):
         if not SLOW_STEPS <= count <= len(steps):
             continue
-        gaps = np.array([step.gap for step in steps[-count:]]) - GAP_FLOOR
-        before, now = statistics.median(gaps[:3]), gaps[-3:].min()
+        gaps = [step.gap - GAP_FLOOR for step in steps[-count:]]
+        before, now = statistics.median(gaps[:3]), min(gaps[-3:])
         low, high = statistics.median_low(gaps), statistics.median_high(gaps)
         is_gradual = now / MIN_CLIMB > high >= low > MIN_CLIMB * before > 0
         # Without a lag, a small gap is rounding, which grows with the logits.
         least = MIN_SLOW_GAP if steps[-1].lag else MIN_RISE * GAP_FLOOR
         if is_gradual and now >= max(least, MIN_SLOW_RISE * before):
-            steadiness = np.corrcoef(gaps.argsort().argsort(), np.arange(count))[0, 1]
+            steadiness = np.corrcoef(np.argsort(gaps).argsort(), np.arange(count))[0, 1]
             if steadiness >= MIN_STEADINESS:
-                start = steps[np.flatnonzero(MIN_SLOW_RISE * gaps <= now)[-1] - count]
+                start = steps[np.flatnonzero(MIN_SLOW_RISE * np.array(gaps) <= now)[-1] - count]
                 return start, start.gap
     return None
 

@@ -7,6 +7,7 @@ import numpy as np
 from rlmetrics._diagnosis.cause import Observation
 from rlmetrics._diagnosis.causes.split_causes import POSITION
 from rlmetrics._diagnosis.evidence import Evidence
+from rlmetrics._diagnosis.scores import quantile
 from rlmetrics._diagnosis.splits import gap_sizes
 
 MIN_SAMPLES = 4  # at one position; fewer large gaps meet there by chance
@@ -28,7 +29,7 @@ def detect(evidence: Evidence) -> Observation | None:
     if len(some) < 8 * MIN_SAMPLES or tokens.has_short_samples:
         return None
     sizes = np.exp(gap_sizes(some, some.gap))
-    least = max(MIN_GAP, MIN_RATIO * float(np.quantile(sizes, 0.75)))
+    least = max(MIN_GAP, MIN_RATIO * quantile(sizes, 0.75))
     is_large, at = sizes > least, some.facts.position
     large, all_ = np.bincount(at, is_large), np.bincount(at)
     is_fixed = (large >= MIN_SAMPLES) & (large >= MIN_SHARE * all_)
@@ -37,6 +38,8 @@ def detect(evidence: Evidence) -> Observation | None:
         found = set()
     if evidence.keys["compared_tokens"] > 2 * len(tokens):
         found = _among_worst(evidence, least) or found
+    if not found:
+        return None
     # A turn's first token feels a changed history most, and that is `later_turns`.
     starts_turn = (np.diff(tokens.facts.turn) > 0) & (np.diff(tokens.facts.sample) == 0)
     found -= set(tokens.facts.position[1:][starts_turn].tolist())

@@ -1,5 +1,7 @@
 """The sampler takes the likeliest token, and so reports a log-prob of 0 for each."""
 
+import numpy as np
+
 from rlmetrics._diagnosis.cause import Cause, Observation
 from rlmetrics._diagnosis.tokens import Tokens
 
@@ -18,7 +20,7 @@ MIN_CERTAIN_SHARE_OF_INFORMATIVE = 0.95  # a filter leaves a single token far le
 
 def detect(tokens: Tokens) -> Observation | None:
     informative = tokens.informative
-    if len(informative) < MIN_INFORMATIVE_TOKENS:
+    if len(informative) < MIN_INFORMATIVE_TOKENS or not np.count_nonzero(tokens.is_certain):
         return None
     share, of_informative = float(tokens.is_certain.mean()), informative.is_certain.mean()
     if share < MIN_CERTAIN_SHARE or of_informative < MIN_CERTAIN_SHARE_OF_INFORMATIVE:

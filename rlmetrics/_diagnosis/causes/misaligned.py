@@ -36,6 +36,8 @@ MIN_TAIL_TOKENS, MIN_TAIL_GAP = 8, 1.0  # in nats; fewer or smaller ones match a
 def shifted_tails(tokens: Tokens) -> Observation | None:
     """From some token on, a sample matches the other side one or two places further."""
     is_far = abs(tokens.gap) > MIN_TAIL_GAP
+    if not np.count_nonzero(is_far):
+        return None
     samples, counts = np.unique(tokens.facts.sample[is_far], return_counts=True)
     shifted_samples = 0
     for sample in samples[2 * counts >= MIN_TAIL_TOKENS]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from rlmetrics._diagnosis.cause import Cause, Observation
 from rlmetrics._diagnosis.causes.temperature import explained_by_noise
-from rlmetrics._diagnosis.scores import rank_sigmas
+from rlmetrics._diagnosis.scores import quantile, rank_sigmas
 from rlmetrics._diagnosis.temperature_fit import Fit, fit_upper_edge
 from rlmetrics._diagnosis.tokens import Tokens
 from rlmetrics._state.fields import Array
@@ -53,7 +53,7 @@ def _repeats_stand_out(tokens: Tokens, fitted: Fit) -> Observation | None:
         return None
     clear = max(CLEAR_TEMPERATURE, explained_by_noise(fitted, is_disturbed=False))
     relative = (fitted.residuals if fitted.explained > clear else some.gap) / some.uncertainty
-    size = float(np.median(relative[repeated]) - np.median(relative[~repeated]))
+    size = quantile(relative[repeated], 0.5) - quantile(relative[~repeated], 0.5)
     if abs(size) < (MIN_SIZE_UNDER_LAG if tokens.is_lagged else MIN_SIZE):
         return None
     sign = math.copysign(1, size)

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlmetrics._diagnosis.cause import Cause, Observation
 from rlmetrics._diagnosis.evidence import Axes, SliceSums
+from rlmetrics._diagnosis.scores import quantile
 from rlmetrics._diagnosis.splits import (
     GAP_FLOOR,
     MIN_SIDE_TOKENS,
@@ -62,13 +63,15 @@ def worse_half(tokens: Tokens) -> Array | None:
 
 def _worse_samples(tokens: Tokens, sizes: Array) -> tuple[Array, float] | None:
     """The tokens of the samples with the larger sizes, and what describing that choice costs."""
-    samples, index = np.unique(tokens.facts.sample, return_inverse=True)
+    index = tokens.sample_numbers
     chosen = index[tokens.is_informative]
-    counts = np.bincount(chosen, minlength=len(samples))
+    counts = np.bincount(chosen, minlength=tokens.samples)
     # A few average tokens join each sample, or one with a single token would be an extreme.
-    means = (np.bincount(chosen, sizes, len(samples)) + 2 * np.median(sizes)) / (counts + 2)
-    if (least := best_cut(means[chosen], sizes)) is None:
+    means = (np.bincount(chosen, sizes, tokens.samples) + 2 * quantile(sizes, 0.5)) / (counts + 2)
+    levels, ranks = np.unique(means, return_inverse=True)
+    if (cut := best_cut(ranks[chosen], sizes)) is None:
         return None
+    least = levels[cut]
     worse, known = int((means[counts > 0] >= least).sum()), int((counts > 0).sum())
     cost = math.lgamma(known + 2) - math.lgamma(worse + 1) - math.lgamma(known - worse + 1)
     return (means >= least)[index], cost

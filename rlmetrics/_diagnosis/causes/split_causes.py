@@ -51,7 +51,7 @@ def candidates(tokens: Tokens, sizes: Array) -> Iterator[Candidate]:
         text = f"From turn {turn} on, tokens disagree {{}} as much as before."
         is_later = facts.turn >= turn
         yield Candidate(LATER_TURNS, text, is_later, MIN_TURN_RATIO, MIN_GAP, {"turn": turn})
-    if cut := int(best_cut(facts.position[tokens.is_informative], sizes) or 0):
+    if cut := best_cut(facts.position[tokens.is_informative], sizes):
         text = f"From generated token {cut} on, tokens disagree {{}} as much as before."
         # Turns begin at about the same position, and are the likelier cause of the two.
         cost = math.log(1 + facts.position.max()) + 0.1 * len(sizes) * bool(facts.turn.any())

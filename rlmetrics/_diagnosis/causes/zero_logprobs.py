@@ -23,8 +23,7 @@ def detect(tokens: Tokens) -> Observation | None:
     is_odd = is_zero & (tokens.trainer < MAX_TRAINER_LOGPROB) & tokens.is_distinct
     if is_odd.sum() < MIN_TOKENS or len(others := tokens[~is_zero].informative) < MIN_TOKENS:
         return None
-    samples, index = np.unique(tokens.facts.sample, return_inverse=True)
-    last = np.full(len(samples), -1)
+    index, last = tokens.sample_numbers, np.full(tokens.samples, -1)
     np.maximum.at(last, index[~is_zero], tokens.facts.position[~is_zero])
     is_inner = tokens.facts.position < last[index]
     others_gap = np.median(abs(others.gap) / others.uncertainty)

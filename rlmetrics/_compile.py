@@ -14,6 +14,7 @@ from rlmetrics._warnings import warn
 Function = Callable[..., tuple[Tensor, ...]]
 P = ParamSpec("P")
 T = TypeVar("T")
+_MAX_VARIANTS = 64
 
 
 def never_traced(function: Callable[P, T]) -> Callable[P, T]:
@@ -31,8 +32,8 @@ def never_traced(function: Callable[P, T]) -> Callable[P, T]:
 class Compiled:
     """Compiles a function of `[tiles, width]` tensors on first use, once for any count of tiles.
 
-    Each set of `options` is compiled for by itself. If that fails, it warns once and runs the
-    function eagerly.
+    Each set of `options`, and of tensors that are `None`, is compiled for by itself. If that fails,
+    it warns once and runs the function eagerly. The caller turns autocast off.
     """
 
     def __init__(self, function: Function) -> None:
@@ -40,9 +41,12 @@ class Compiled:
         self._compiled: Function | None = None
         self._works = True
 
-    def __call__(self, *tiles: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    def __call__(
+        self, first: Tensor, /, *others: Tensor | None, **options: Any
+    ) -> tuple[Tensor, ...]:
+        tiles = first, *others
         # The compiler would specialise on a count of 1, and one tile is too little to gain from it.
-        if self._works and len(tiles[0]) > 1 and not tiles[0].is_meta:
+        if self._works and len(first) > 1 and not first.is_meta:
             try:
                 return self._run(*tiles, **options)
             except torch.OutOfMemoryError:
@@ -53,12 +57,16 @@ class Compiled:
                 warn(f"`compile=True` failed, so it runs eagerly. {cause}")
         return self._function(*tiles, **options)
 
-    def _run(self, *tiles: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    def _run(self, *tiles: Any, **options: Any) -> tuple[Tensor, ...]:
         if self._compiled is None:
             self._compiled = torch.compile(self._function, dynamic=False, fullgraph=True)
-        # A view or a tensor made outside inference_mode would each be compiled for separately.
-        inputs = [(x if x.is_inference() else x.clone()).contiguous().detach() for x in tiles]
-        for tensor in inputs:
-            torch._dynamo.mark_dynamic(tensor, 0)
-        with torch.autocast(inputs[0].device.type, enabled=False):
+        inputs = [x if x is None else _as_input(x) for x in tiles]
+        with torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS):
             return self._compiled(*inputs, **options)
+
+
+def _as_input(tiles: Tensor) -> Tensor:
+    # A view or a tensor made outside inference_mode would each be compiled for separately.
+    tiles = (tiles if tiles.is_inference() else tiles.clone()).contiguous().detach()
+    torch._dynamo.mark_dynamic(tiles, 0)
+    return tiles

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlmetrics._arrays import AnyArray
+
 
 def require_same_shape(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
@@ -55,12 +57,6 @@ def block_size(device: torch.device) -> int:
     return 1 << 18 if device.type == "cpu" else 1 << 20
 
 
-def cached_rows(values: Tensor) -> int:
-    """How many of `[rows, length]` to take at a time: what a CPU's cache holds, or else all."""
-    fitting = block_size(values.device) // max(1, values.shape[1])
-    return max(1, fitting if values.is_cpu else len(values))
-
-
 def blocks(shape: Sequence[int], tokens: int) -> Iterator[tuple[slice, slice]]:
     """Cut `[rows, length]` into blocks of at most `tokens`, of whole rows where those fit."""
     rows, length = shape
@@ -71,43 +67,9 @@ def blocks(shape: Sequence[int], tokens: int) -> Iterator[tuple[slice, slice]]:
                 yield slice(top, top + height), slice(left, left + tokens)
 
 
-def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
-    return values.where(mask, 0).sum(dtype=torch.float64)
-
-
-def masked_max(values: Tensor, mask: Tensor) -> Tensor:
-    """The largest selected value, or -inf if there is none."""
-    return _filled(values, mask, -math.inf).amax()
-
-
-def masked_min(values: Tensor, mask: Tensor) -> Tensor:
-    """The smallest selected value, or inf if there is none."""
-    return _filled(values, mask, math.inf).amin()
-
-
-def _filled(values: Tensor, mask: Tensor, fill: float) -> Tensor:
-    values = values.double()
-    return values.where(mask, fill) if values.numel() else values.new_full((1,), fill)
-
-
 def is_finite(values: Tensor) -> Tensor:
     """`isfinite` in two operator calls, where it takes four."""
     return values.abs() < math.inf
-
-
-def masked_moments(values: Tensor, mask: Tensor) -> Tensor:
-    """Count, mean and summed squared deviation of the selected values, along the last axis."""
-    values, outside = values.double(), ~mask
-    count = mask.sum(-1, dtype=torch.float64)
-    mean = values.masked_fill(outside, 0).sum(-1) / count.clamp(min=1)
-    deviation = (values - mean[..., None]).square_().masked_fill_(outside, 0).sum(-1)
-    return torch.stack([count, mean, deviation], dim=-1)
-
-
-def scrambled(integers: Tensor) -> Tensor:
-    """Mix the bits of int64 values, for a hash."""
-    product = integers * 0x2545F4914F6CDD1D  # it wraps around
-    return product ^ (product >> 32)
 
 
 def locate_in_rows(slots: Tensor, lengths: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,12 +81,15 @@ def locate_in_rows(slots: Tensor, lengths: Tensor, ends: Tensor) -> tuple[Tensor
     return rows, slots - (ends - lengths)[rows]
 
 
-def add_by_segment(totals: Tensor, segments: Tensor, values: Tensor) -> None:
-    """Add `[terms, n]` values to float64 `[terms, places]`, at `segments` that come in runs."""
-    if not values.is_cpu:
-        totals.scatter_add_(1, segments.expand_as(values), values.double())
-        return
+def sum_by_segment(terms: Sequence[Tensor], segments: Tensor, count: int) -> AnyArray:
+    """Add up `[terms, ...]` tensors to float64 `[all terms, count]`. `segments` come in runs."""
+    segments, terms = segments.flatten(), [x.flatten(1) for x in terms]
+    totals = segments.new_zeros(sum(map(len, terms)), count, dtype=torch.float64)
+    if not segments.is_cpu:
+        for into, values in zip(totals.split([len(x) for x in terms]), terms, strict=True):
+            into.scatter_add_(1, segments.expand_as(values), values.double())
+        return totals
     index = segments.numpy()  # looking costs no wait, and summing runs is far faster than a scatter
     starts = np.flatnonzero(np.r_[True, index[1:] != index[:-1]])
-    sums = np.add.reduceat(values.numpy(), starts, axis=1, dtype=np.float64)
-    totals.index_add_(1, segments[starts], torch.from_numpy(sums))
+    sums = np.concatenate([np.add.reduceat(x.numpy(), starts, 1, np.float64) for x in terms])
+    return totals.index_add_(1, segments[starts], torch.from_numpy(sums)).numpy()

@@ -17,6 +17,7 @@ LAYERS = [
         "_warnings",
         "_compile",
         "_devices",
+        "_arrays",
         "_tensors",
         "_timing",
     ),

@@ -11,6 +11,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from rlmetrics._arrays import AnyArray, cast, joined
+
 Counts: TypeAlias = npt.NDArray[Any]
 
 _PER_OCTAVE = 10
@@ -24,25 +26,28 @@ JS_CENTRES[0] = 0.0  # this bin also holds everything smaller
 
 
 def js_bin(js: Tensor) -> Tensor:
+    narrow = torch.int16 if js.is_cpu else torch.int64  # what each one's counting reads fastest
     # Read as an integer, a float32 grows by 2^23 per doubling, evenly within each.
-    return js.float().view(torch.int32).float().mul_(_PER_OCTAVE / 2**23).short()
+    return js.float().view(torch.int32).float().mul_(_PER_OCTAVE / 2**23).to(narrow)
 
 
 def count_js_bins(bins: Tensor) -> Tensor:
-    bins = bins.flatten()
     if bins.is_cpu:  # on a GPU, bincount waits for the device
-        return torch.bincount(bins, minlength=_END)
-    return _count_by_scatter(bins.long())
+        return torch.bincount(bins.flatten(), minlength=_END)
+    return _count_by_scatter(bins)
 
 
 def _count_by_scatter(indices: Tensor) -> Tensor:
-    return indices.new_zeros(_END).scatter_add_(0, indices, torch.ones_like(indices))
+    """Each column counts by itself, or a GPU's atomic adds would queue at the padding's bin."""
+    indices = indices.view(len(indices), -1)
+    counts = indices.new_zeros(_END, indices.shape[1])
+    return counts.scatter_add_(0, indices, indices.new_ones(()).expand_as(indices)).sum(1)
 
 
-def js_histogram(bin_counts: Tensor, tokens: Tensor) -> Tensor:
+def js_histogram(bin_counts: AnyArray, tokens: AnyArray) -> AnyArray:
     """Build the histogram of `tokens` valid tokens. The others were counted with a gap of 0."""
-    counts = bin_counts[_FIRST + 1 :].double()
-    return torch.cat([tokens - counts.sum(0, keepdim=True), counts])
+    counts = cast(bin_counts[_FIRST + 1 :], "float64")
+    return joined([(tokens - counts.sum())[None], counts])
 
 
 def js_of_worst(histogram: Counts, tokens: float, total: float) -> tuple[float, float]:

@@ -19,72 +19,96 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlmetrics._state.fields import Array, keep_lowest
-from rlmetrics._tensors import locate_in_rows, scrambled
-from rlmetrics.functional._gaps import validity
+from rlmetrics._arrays import (
+    AnyArray,
+    add_times,
+    as_array,
+    at_most,
+    cast,
+    fill,
+    library_of,
+    numbers,
+    padded,
+    stacked,
+    top,
+)
+from rlmetrics._diagnosis.token_facts import ReadTokens
+from rlmetrics._state.fields import Array
 
 SAMPLE_TOKENS = 2816  # as many as leave a snapshot under 64 KB
 _STRETCH = 32
 _POSITIONS = 1 << 17
 _PRIORITIES = 1 << 26
 _STRETCH_STEP = 41_475_559  # the golden ratio of that range, which scatters a sample's stretches
+_MANY_ROWS = 2 * SAMPLE_TOKENS // _STRETCH
+_NO_KEY = 1 << 52  # above all keys
 TOKEN_HASHES = _UNKNOWN = 0x7FF
 
 
-class TokenFacts(NamedTuple):
-    """`[rows, length]` tensors, of which all but the first three may be `None`."""
-
-    trainer: Tensor
-    sampler: Tensor
-    mask: Tensor
-    entropy: Tensor | None
-    token_ids: Tensor | None
-    turns: Tensor | None
-
-
 def sample_flags(
-    like: Tensor, padded: Tensor | None, lag: Tensor | None, pack_places: Tensor | None
-) -> Tensor:
+    is_padded: Tensor | None, lag: Tensor | None, pack_places: Tensor | None
+) -> AnyArray:
     """Each sample's low bits of the key. In each part, 0 is unknown, as for a negative lag.
 
     A place in a pack is 1 for its first sample, and 2 for the others.
     """
-    flags = torch.zeros_like(like, dtype=torch.int64)
-    if padded is not None:
-        flags.add_(padded + 1, alpha=32)
+    flags: AnyArray = 0
+    if is_padded is not None:
+        flags = (as_array(is_padded) + 1) * 32
     if pack_places is not None:
-        flags.add_(pack_places, alpha=8)
+        flags = add_times(flags, as_array(pack_places), 8)
     if lag is not None:
-        flags += lag.ceil().clamp_(-1, 6).long() + 1
+        flags = flags + as_array(lag.ceil().clamp_(-1, 6).long()) + 1
     return flags
 
 
-def sample_tokens(facts: TokenFacts, counts: Tensor, checksums: Tensor, flags: Tensor) -> Tensor:
-    """Return `[2, SAMPLE_TOKENS]`, given each sample's selected tokens, checksum and flags."""
-    counts = counts.long()
-    hashes = scrambled(scrambled(checksums.long() & 0xFFFFFFFF) + counts) & (_PRIORITIES - 1)
-    lengths = counts.clamp(max=_POSITIONS).masked_fill_(_is_copy(hashes * 512 + flags), 0)
+def choose_sample(
+    mask: Tensor, counts: AnyArray, hashes: AnyArray, flags: AnyArray
+) -> tuple[AnyArray, AnyArray]:
+    """Return the keys, without the turns, and the slots of the tokens with the lowest priorities.
 
-    slots = facts.mask.numel()
-    per_sample = (lengths + (_STRETCH - 1)) // _STRETCH
-    sample, stretch, is_real = _expand(per_sample, len(counts) + slots // _STRETCH)
-    priority = (hashes[sample] + stretch * _STRETCH_STEP) & (_PRIORITIES - 1)
-    priority = priority.masked_fill_(~is_real, _PRIORITIES)
-    # A few more than are needed, since stretches of equal priority interleave.
-    wanted = SAMPLE_TOKENS + 4 * _STRETCH
-    priority, chosen = priority.topk(min(wanted, len(priority)), largest=False)
-    sample, first = sample[chosen], stretch[chosen] * _STRETCH
-    sizes = (lengths[sample] - first).clamp_(0, _STRETCH).mul_(is_real[chosen])
+    `counts`, `hashes` and `flags` have one entry per sample.
+    """
+    library = library_of(counts)
+    first_keys = add_times(flags, hashes & (_PRIORITIES - 1), 1 << 26)
+    lengths = fill(at_most(counts, _POSITIONS), _is_copy(first_keys), 0)
 
-    chosen, offset, is_real = _expand(sizes, min(wanted, slots))
-    sample, position = sample[chosen], first[chosen] + offset
-    slot = _slots_of(facts.mask, (counts.cumsum(0) - counts)[sample] + position)
-    at = slot // facts.mask.shape[1], slot % facts.mask.shape[1]
-    key = (priority[chosen] * _POSITIONS + position) * 512 + flags[sample]
-    if facts.turns is not None:
-        key.add_(facts.turns[at].clamp(max=3), alpha=128)
-    tokens = torch.stack([key, _payload(facts, at)]).double().masked_fill_(~is_real, math.inf)
-    return keep_lowest(tokens, SAMPLE_TOKENS)
+    stretches = (lengths + (_STRETCH - 1)) // _STRETCH
+    ends = stretches.cumsum(0)
+    most = len(counts) + mask.numel() // _STRETCH
+    if mask.is_cpu:  # where looking costs no wait
+        most = max(1, int(ends[-1]))
+    number = numbers(counts, most)
+    sample = library.searchsorted(ends[:-1], number, side="right")
+    stretch = number - (ends - stretches)[sample]
+    tokens_left = add_times(lengths[sample], stretch, -_STRETCH)
+    keys = add_times(first_keys[sample], stretch, _STRETCH_STEP << 26 | _STRETCH << 9)
+    keys = fill(keys & (_NO_KEY - 1), tokens_left <= 0, _NO_KEY)
+
+    # Each sample has one short stretch at most. Four more are for those of equal priority.
+    wanted = SAMPLE_TOKENS // _STRETCH + min(len(counts), SAMPLE_TOKENS) + 4
+    keys, chosen = top(keys, wanted, largest=False)
+    offsets = numbers(counts, _STRETCH)
+    keys = add_times(keys[:, None], offsets, 1 << 9)
+    keys = fill(keys, offsets >= tokens_left[chosen][:, None], _NO_KEY)
+    keys, places = top(keys.reshape(-1), min(SAMPLE_TOKENS, mask.numel()), largest=False)
+    owners, positions = sample[chosen[places // _STRETCH]], keys >> 9 & (_POSITIONS - 1)
+    return keys, _slots_of(mask, counts, owners, positions)
+
+
+def sample_entries(keys: AnyArray, tokens: ReadTokens) -> AnyArray:
+    """Return `[2, SAMPLE_TOKENS]`. Spare entries are inf."""
+    if tokens.turns is not None:
+        keys = add_times(keys, at_most(tokens.turns, 3), 1 << 7)
+    entropy, token = _UNKNOWN, _UNKNOWN
+    if tokens.entropy_bits is not None:
+        entropy = at_most((tokens.entropy_bits + 8) >> 4, _UNKNOWN)
+    if tokens.token_ids is not None:
+        token = tokens.token_ids % TOKEN_HASHES
+    payload = add_times(tokens.gap_bits & 0xFFFF, tokens.sampler_bits, 1 << 16)
+    payload = add_times(add_times(token, entropy, 1 << 11), payload, 1 << 22)
+    entries = fill(cast(stacked([keys, payload]), "float64"), keys >= _NO_KEY, math.inf)
+    return padded(entries, SAMPLE_TOKENS, math.inf)
 
 
 class SampledTokens(NamedTuple):
@@ -103,13 +127,14 @@ class SampledTokens(NamedTuple):
 
 
 def read_sampled(stored: Array) -> SampledTokens:
-    key, payload = stored[:, stored[0] < math.inf].astype(np.int64)
+    key, payload = stored.compress(stored[0] < math.inf, axis=1).astype(np.int64)
     position = (key >> 9) % _POSITIONS
 
     def half(bits: Array) -> Array:
         return bits.astype(np.uint16).view(np.float16).astype(np.float64)
 
     entropy, token = (payload >> 11) & _UNKNOWN, payload & _UNKNOWN
+    is_known = entropy < 0x7C0
     return SampledTokens(
         sample=((key >> 26) - position // _STRETCH * _STRETCH_STEP) % _PRIORITIES,
         position=position,
@@ -119,53 +144,33 @@ def read_sampled(stored: Array) -> SampledTokens:
         lag=(key & 7) - 1,
         sampler=-half(payload >> 38),
         gap=half((payload >> 22) & 0xFFFF),
-        entropy=np.where(entropy < 0x7C0, half(np.minimum(entropy, 0x7C0) << 4), np.nan),
+        entropy=np.where(is_known, half(is_known * entropy << 4), np.nan),
         token=np.where(token == _UNKNOWN, -1, token),
     )
 
 
-def _payload(facts: TokenFacts, at: tuple[Tensor, Tensor]) -> Tensor:
-    def bits(values: Tensor) -> Tensor:
-        return values.half().view(torch.int16).long() & 0xFFFF
-
-    trainer, sampler = facts.trainer[at].float(), facts.sampler[at].float()
-    is_valid = validity(trainer, sampler) > 0
-    gap = (trainer - sampler).where(is_valid, math.inf)
-    payload = bits(sampler.where(is_valid, 0).clamp_(max=0).abs_()) << 38 | bits(gap) << 22
-    entropy: Tensor | int = _UNKNOWN
-    if facts.entropy is not None:  # rounding may leave it a little below 0
-        rounded = bits(facts.entropy[at].float().clamp(min=0).abs_()) + 8
-        entropy = (rounded >> 4).clamp_(max=_UNKNOWN)
-    token = _UNKNOWN if facts.token_ids is None else facts.token_ids[at].long() % TOKEN_HASHES
-    return payload + entropy * 2048 + token
+def _is_copy(values: AnyArray) -> AnyArray:
+    ordered, order = top(values, len(values), largest=False)
+    is_copy = library_of(values).zeros_like(values, dtype=bool)
+    is_copy[order[1:]] = ordered[1:] == ordered[:-1]
+    return is_copy
 
 
-def _is_copy(values: Tensor) -> Tensor:
-    ordered, order = values.sort()
-    is_copy = torch.zeros_like(values, dtype=torch.bool)
-    return is_copy.scatter_(0, order[1:], ordered[1:] == ordered[:-1])
+def _slots_of(mask: Tensor, counts: AnyArray, samples: AnyArray, positions: AnyArray) -> AnyArray:
+    """Find the slots of the selected tokens with these positions in these samples."""
+    if mask.is_cpu and len(mask) > _MANY_ROWS:  # only the rows that were chosen are read
+        rows, samples = np.unique(samples, return_inverse=True)
+        slots = _slots_in(torch.from_numpy(mask.numpy()[rows]), counts[rows], samples, positions)
+        return rows[slots // mask.shape[1]] * mask.shape[1] + slots % mask.shape[1]
+    return _slots_in(mask, counts, samples, positions)
 
 
-def _expand(sizes: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For the first `most` members of groups: their group, their place, and if they exist."""
-    ends = sizes.cumsum(0)
-    if sizes.is_cpu:  # where looking costs no wait
-        most = max(1, min(most, int(ends[-1])))
-    members = torch.arange(most, device=sizes.device)
-    group, place = locate_in_rows(members, sizes, ends)
-    return group, place, members < ends[-1]
-
-
-def _slots_of(mask: Tensor, ordinals: Tensor) -> Tensor:
-    """Find the flat places of the mask's selected tokens with these numbers."""
-    if mask.is_cpu:  # NumPy lists them ten times as fast as torch counts them
-        slots = np.flatnonzero(mask.numpy())
-        return (
-            torch.from_numpy(slots.take(ordinals.numpy(), mode="clip"))
-            if len(slots)
-            else ordinals * 0
-        )
-    return _search_slots(mask, ordinals)
+def _slots_in(mask: Tensor, counts: AnyArray, samples: AnyArray, positions: AnyArray) -> AnyArray:
+    ordinals = (counts.cumsum(0) - counts)[samples] + positions
+    if not mask.is_cpu:
+        return _search_slots(mask, ordinals)
+    slots = np.flatnonzero(mask.numpy())  # ten times as fast as torch's count and search
+    return slots.take(ordinals, mode="clip") if len(slots) else ordinals * 0
 
 
 def _search_slots(mask: Tensor, ordinals: Tensor) -> Tensor:

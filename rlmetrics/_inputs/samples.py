@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlmetrics._arrays import as_array, as_tensor, masked_moments
 from rlmetrics._devices import move
 from rlmetrics._inputs.convert import to_tensor
 from rlmetrics._inputs.ragged import Ragged, describe_shape, row_of_each_slot
-from rlmetrics._tensors import masked_moments
 
 _EVERYWHERE = slice(None), slice(None)
 
@@ -95,9 +95,9 @@ class Samples:
     def locate(self) -> tuple[Tensor, Tensor]:
         """Return each packed slot's sample, and its position within that sample."""
         assert self.segments is not None and self.spans is not None
-        spans = self.spans.long()
-        slots = torch.arange(self.segments.shape[1], device=self.device)
-        return self.segments, slots - (spans.cumsum(0) - spans)[self.segments]
+        length = self.segments.shape[1]
+        slots = torch.arange(length, device=self.device)
+        return self.segments, slots - self.first_slots(length)[self.segments]
 
     def admit(self, name: str, rows: Ragged) -> None:
         """Take over the fault that reading ragged rows may have found on the device."""
@@ -166,9 +166,25 @@ class Samples:
     def per_sample(self, mask: Tensor) -> Tensor:
         """Count the selected tokens of each sample."""
         if self.segments is None:
-            return mask.sum(1)
+            # On a CPU, torch would first copy the whole mask as int64.
+            return as_tensor(as_array(mask).sum(1))
         counts = torch.zeros(self.count, dtype=torch.int64, device=self.device)
         return counts.scatter_add(0, self.segments[0], mask[0].long())
+
+    def running_count(self, mask: Tensor) -> Tensor:
+        """At each slot, count its sample's selected tokens up to and with that slot, in int32."""
+        counts = mask.view(torch.uint8).int().cumsum_(1)
+        if self.segments is None or not counts.numel():
+            return counts
+        first = self.first_slots(mask.shape[1]).clamp_(0, mask.shape[1] - 1)
+        return counts.sub_(self.per_token(counts[0, first] - mask[0, first].int()))
+
+    def first_slots(self, length: int) -> Tensor:
+        """Where each sample begins, in flattened tokens with rows of this length."""
+        if self.spans is None:
+            return torch.arange(0, self.count * length, length, device=self.device)
+        spans = self.spans.long()
+        return spans.cumsum(0) - spans
 
     def total(self, values: Tensor, at: tuple[slice, slice] = _EVERYWHERE) -> Tensor:
         """Add up each sample's values in float64. `at` says which block of the tokens they are."""
@@ -192,7 +208,7 @@ class Samples:
     def moments(self, values: Tensor, mask: Tensor) -> Tensor:
         """Each sample's count, mean and summed squared deviation, of selected float64 values."""
         if self.segments is None:
-            return masked_moments(values, mask)
+            return as_tensor(masked_moments(as_array(values), as_array(mask)))
         count = self.total(mask)
         mean = self.total(values.where(mask, 0)) / count.clamp(min=1)
         deviation = self.total((values - self.per_token(mean)).square_().where(mask, 0))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlmetrics._arrays import as_array, as_tensor
 from rlmetrics._devices import move, state_device
 from rlmetrics._inputs.convert import to_list, to_tensor
 from rlmetrics._inputs.samples import Samples
@@ -54,7 +55,9 @@ class Slices:
         for axis, (names, codes) in self.axes.items() if len(rows) else ():
             sliced = TableName(name.metric, name.part, axis)
             if codes is None and items is None:
-                yield DeviceRows(sliced, layout, layout.merge(rows)[None], Labels(names))
+                yield DeviceRows(
+                    sliced, layout, as_tensor(layout.merge(as_array(rows)))[None], Labels(names)
+                )
                 continue
             if codes is not None and sample_of_row is not None:
                 codes = codes[move(sample_of_row, codes.device)]

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlmetrics._arrays import as_array, as_tensor, library_of
 from rlmetrics._inputs.masks import Mask
 from rlmetrics._inputs.samples import Samples
 
@@ -28,25 +30,26 @@ def count_turns(mask: Mask, samples: Samples) -> Tensor:
 
 def number_turns(mask: Tensor, samples: Samples) -> Turns | None:
     """On a CPU, where looking costs no wait, it returns `None` if no sample has several turns."""
+    if mask.is_cpu and samples.segments is None:
+        flags = mask.numpy()
+        runs = np.count_nonzero(flags[:, 1:] > flags[:, :-1]) + np.count_nonzero(flags[:, 0])
+        if runs <= np.count_nonzero(flags.any(1)):
+            return None
     starts = _starts(mask, samples.segments)
-    # This count and maximum are several times faster than a sum of bools per row.
-    has_rows = mask.is_cpu and samples.segments is None
-    if has_rows and starts.count_nonzero() <= starts.view(torch.uint8).amax(1).sum():
-        return None
     turns = samples.per_sample(starts)
     if mask.is_cpu and not (turns > 1).any():
         return None
-    begun = starts.cumsum(1, dtype=torch.int32)
-    if samples.segments is not None:
-        begun -= samples.per_token(turns.cumsum(0) - turns)
-    return Turns(begun.sub_(1).clamp_(min=0), turns)
+    return Turns(samples.running_count(starts).sub_(1).clamp_(min=0), turns)
 
 
 def _starts(mask: Tensor, segments: Tensor | None) -> Tensor:
     """Mark the first token of each run. A run ends with its packed sample."""
-    goes_on = mask[:, :-1]
+    flags = as_array(mask)
+    goes_on = flags[:, :-1]
     if segments is not None:
-        goes_on = goes_on & (segments[:, 1:] == segments[:, :-1])
-    starts = mask.view(torch.uint8).clone(memory_format=torch.contiguous_format)
-    starts[:, 1:].gt_(goes_on.view(torch.uint8))
-    return starts.view(torch.bool)
+        goes_on = goes_on & as_array(segments[:, 1:] == segments[:, :-1])
+    library = library_of(flags)
+    starts = library.empty_like(flags)
+    starts[:, :1] = flags[:, :1]
+    library.greater(flags[:, 1:], goes_on, out=starts[:, 1:])
+    return as_tensor(starts)

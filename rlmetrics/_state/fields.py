@@ -17,9 +17,10 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from rlmetrics._arrays import AnyArray, columns, largest_of, library_of
+
 Array: TypeAlias = npt.NDArray[Any]
-Rows: TypeAlias = Any
-"""A tensor, or a NumPy array on the host, where small operations cost a fraction as much."""
+Rows: TypeAlias = AnyArray
 
 _FEW_ENTRIES = 1 << 14
 
@@ -31,15 +32,11 @@ class Grouping:
         return rows.sum(0)
 
     def max(self, rows: Rows) -> Rows:
-        return rows.amax(0) if isinstance(rows, Tensor) else rows.max(0)
+        return largest_of(rows)
 
     def per_row(self, merged: Rows) -> Rows:
         """Give each row the value of its group."""
         return merged
-
-
-def library_of(rows: Rows) -> Any:
-    return torch if isinstance(rows, Tensor) else np
 
 
 @dataclass(frozen=True)
@@ -149,7 +146,7 @@ class Moments(Field):
         count = by.sum(counts)
         mean = by.sum(counts * means) / (count + (count == 0))
         deviation = by.sum(deviations + counts * (means - by.per_row(mean)) ** 2)
-        triples = library_of(rows).stack([count, mean, deviation], -1)
+        triples = columns([count, mean, deviation])
         return triples.reshape(*count.shape[:-1], -1)
 
 
@@ -184,8 +181,8 @@ class Lowest(Field):
     joins_neighbours = False
 
     def merge(self, rows: Rows, by: Grouping) -> Rows:  # type: ignore[override]
-        columns, k = self.shape
-        lists = rows.reshape(len(rows), columns, k)
+        height, k = self.shape
+        lists = rows.reshape(len(rows), height, k)
         if isinstance(rows, Tensor):
             return keep_lowest(lists.transpose(0, 1).flatten(1), k).view(rows.shape[1:])
         # Of many sorted lists, only the beginnings matter. Some of those give a bound on the rest.
@@ -196,7 +193,7 @@ class Lowest(Field):
         length = bisect.bisect_left(
             range(k), True, key=lambda i: bool(lists[:, 0, i].min() > bound)
         )
-        entries = lists[:, :, :length].transpose(1, 0, 2).reshape(columns, -1)
+        entries = lists[:, :, :length].transpose(1, 0, 2).reshape(height, -1)
         entries = entries[:, entries[0] <= min(bound, sys.float_info.max)]
         merged = np.full(self.shape, math.inf)
         firsts = np.unique(entries[0], return_index=True)[1][:k]

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlmetrics._arrays import AnyArray, as_array, library_of
 from rlmetrics._devices import current_stream, move
-from rlmetrics._state.fields import ALL_ROWS, Array, Field, Grouping, Rows, library_of
+from rlmetrics._state.fields import ALL_ROWS, Array, Field, Grouping, Rows
 
 FieldTotals = dict[str, Any]
 """A vector read on the host: a float, or a NumPy array, under each field's name."""
@@ -53,11 +54,13 @@ class Layout:
 
     def pack(
         self,
-        values: Mapping[str, Tensor | float],
+        values: Mapping[str, AnyArray],
         device: torch.device,
         rows: tuple[int, ...] = (),
     ) -> Tensor:
         """Build `[*rows, size]` on a device, without waiting. Fields left out are empty."""
+        if device.type == "cpu":
+            return torch.from_numpy(self.row(values, rows))
         pieces: list[Tensor] = []
         scalars: list[Tensor] = []
         for field, empty in zip(self.fields, self._empty_on(device)[1], strict=True):
@@ -79,12 +82,19 @@ class Layout:
             return torch.stack(scalars, dim=-1)
         return torch.cat([*pieces, torch.stack(scalars, dim=-1)] if scalars else pieces, dim=-1)
 
-    def row(self, values: Mapping[str, Any]) -> Array:
-        """Build one vector from numbers on the host. Fields left out are empty."""
-        row = self.empty_row.copy()
-        for field in self.fields:
-            if field.name in values:
-                row[self.spans[field.name]] = field.stored(values[field.name])
+    def row(self, values: Mapping[str, Any], rows: tuple[int, ...] = ()) -> Array:
+        """Build `[*rows, size]` from values on the host. Fields left out are empty."""
+        row = np.empty((*rows, self.size))
+        row[:] = self.empty_row
+        for field, span in zip(self.fields, self.spans.values(), strict=True):
+            if (value := values.get(field.name)) is None:
+                continue
+            if isinstance(value, Tensor):
+                value = as_array(value) if value.ndim else value.item()
+            if field.shape:
+                row[..., span] = field.stored(np.asarray(value).reshape(*rows, field.size))
+            else:
+                row[..., span.start] = field.stored(value)
         return row
 
     def merge(self, rows: Rows, by: Grouping = ALL_ROWS, *, peers: bool = False) -> Rows:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlmetrics._arrays import as_array, as_tensor, at_most, cast, fill, library_of
 from rlmetrics._state.fields import Sum
 from rlmetrics._state.layout import Layout
 from rlmetrics._state.table import Table
@@ -51,16 +52,21 @@ class Sketch:
 
     def items(self, values: Tensor) -> Tensor:
         """Find each value's bucket. NaN gets some bucket, so give it a count of 0."""
-        values = values.double()
-        steps = values.abs().log_().div_(math.log(_GROWTH)).round_().sub_(self._first - 1)
-        steps = steps.nan_to_num_(0).clamp_(0, self._overflow)
-        return (steps if self.whole else steps.copysign_(values).add_(self._zero)).long()
+        wide = cast(as_array(values), "float64")
+        library = library_of(wide)
+        steps = library.round(library.log(abs(wide)) / math.log(_GROWTH)) - (self._first - 1)
+        steps = at_most(fill(steps, ~(steps > 0), 0), self._overflow)
+        signed = steps if self.whole else library.copysign(steps, wide) + self._zero
+        return as_tensor(cast(signed, "int64"))
 
     def counts(self, values: Tensor, selected: Tensor) -> Tensor:
         """Count the selected values in every bucket, as `[size, 1]`."""
-        counts = torch.zeros(self.size, dtype=torch.float64, device=values.device)
         items = self.items(values).flatten()
-        return counts.scatter_add_(0, items, selected.flatten().double())[:, None]
+        if values.is_cpu:  # on a GPU, bincount waits for the device
+            counts = np.bincount(items.numpy(), selected.numpy().ravel(), self.size)
+            return torch.from_numpy(counts.astype(np.float64)[:, None])
+        zeros = torch.zeros(self.size, dtype=torch.float64, device=values.device)
+        return zeros.scatter_add_(0, items, selected.flatten().double())[:, None]
 
     def quantile(self, table: Table | None, share: Fraction, count: float) -> float | None:
         """Estimate the `ceil(share * count)`-th smallest value, if the table holds all `count`."""
@@ -69,7 +75,9 @@ class Sketch:
         below = table.rows[:, 0].cumsum()
         if below[-1] != count:
             return None
-        item = table.items.item(np.searchsorted(below, max(1, math.ceil(share * int(count)))))
+        item = table.items.item(
+            below.searchsorted(max(1, -(-share.numerator * int(count) // share.denominator)))
+        )
         steps = abs(item - self._zero)
         if steps >= self._overflow:
             return None

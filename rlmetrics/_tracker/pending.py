@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlmetrics._arrays import as_array, as_tensor
 from rlmetrics._devices import current_stream
 from rlmetrics._locks import Lock, complete
 from rlmetrics._state.layout import Layout
@@ -32,8 +34,10 @@ class _Pile(NamedTuple):
     rows: int
 
     def merge(self, piled: list[Tensor]) -> Tensor:
-        merged: Tensor = piled[0] if len(piled) == 1 else self.layout.merge(torch.stack(piled))
-        return merged
+        if len(piled) == 1:
+            return piled[0]
+        with np.errstate(all="ignore"):  # sums of huge values overflow, and are left out later
+            return as_tensor(self.layout.merge(as_array(torch.stack(piled))))
 
 
 class Unread(NamedTuple):

@@ -37,16 +37,10 @@ def gap_terms(gap: Tensor) -> GapTerms:
     ratio = d.exp()
     inverse = ratio.reciprocal()
 
-    # Near 0, exp(d) - 1 - d cancels, so it comes from the series of cosh(d) - 1 and sinh(d) - d.
-    # Each limit is where the series' error meets the dtype's rounding. expm1 would cancel too.
-    square = d * d
-    near = below(square, (0.02 if d.dtype == torch.float64 else 0.5) ** 2)
-    even = _series(square, 1 / 2, 1 / 24, 1 / 720)
-    odd = _series(square, 1 / 6, 1 / 120, 1 / 5040).mul_(d)
-    del square  # what is no longer needed is dropped, since a trainer has no memory to spare
+    near, even, odd = _near_zero(d)
     backward = select(near, even - odd, (inverse - 1).add_(gap))
     series = even + odd
-    del even, odd
+    del even, odd  # a trainer has no memory to spare
     direct = ratio - 1
     ratio_minus_one = select(near, series + d, direct)
     forward = select(near, series, direct - gap)
@@ -60,9 +54,27 @@ def gap_terms(gap: Tensor) -> GapTerms:
     return GapTerms(ratio, inverse, ratio_minus_one, forward, backward, js, weighted_js)
 
 
+def ratio_and_kl(gap: Tensor) -> tuple[Tensor, Tensor]:
+    """The `ratio` and `gen_kl` of `gap_terms`, for half of its work."""
+    d = gap.clamp(-GAP_LIMIT, GAP_LIMIT)
+    ratio, (near, even, odd) = d.exp(), _near_zero(d)
+    return ratio, select(near, even.add_(odd), (ratio - 1).sub_(gap))
+
+
+def _near_zero(d: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Near 0, exp(d) - 1 - d cancels. Return where, and the series of cosh(d) - 1 and sinh(d) - d.
+
+    Each limit is where the series' error meets the dtype's rounding. expm1 would cancel too.
+    """
+    square = d * d
+    near = below(square, (0.02 if d.dtype == torch.float64 else 0.5) ** 2)
+    even = _series(square, 1 / 2, 1 / 24, 1 / 720)
+    return near, even, _series(square, 1 / 6, 1 / 120, 1 / 5040).mul_(d)
+
+
 def _series(x: Tensor, first: float, second: float, third: float) -> Tensor:
     """`first x + second x^2 + third x^3`, in three passes."""
-    inner = torch.add(x.new_full((), second), x, alpha=third)
+    inner = torch.rsub(x, second, alpha=-third)
     return torch.addcmul(x.new_full((), first), x, inner).mul_(x)
 
 

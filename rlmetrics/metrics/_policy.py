@@ -1,5 +1,6 @@
 """Statistics of the policy update."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _validate
+from rlmetrics._arrays import AnyArray, as_array, masked_max, masked_min, masked_moments
 from rlmetrics._devices import move
 from rlmetrics._inputs.convert import By, Data
 from rlmetrics._inputs.ragged import Ragged, Rows
@@ -17,15 +19,8 @@ from rlmetrics._inputs.slices import Slices
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
 from rlmetrics._state.fields import Max, Min, Moments
 from rlmetrics._state.measurement import Measurement
-from rlmetrics._tensors import (
-    block_size,
-    blocks,
-    is_finite,
-    masked_max,
-    masked_min,
-    masked_moments,
-)
-from rlmetrics.functional._gaps import gap_terms, keep_valid
+from rlmetrics._tensors import below, block_size, blocks, working_dtype, zero_unless
+from rlmetrics.functional._gaps import keep_valid, ratio_and_kl
 from rlmetrics.metrics._keys import (
     BAD_LOGPROB,
     KeyV1,
@@ -37,6 +32,9 @@ from rlmetrics.metrics._standalone.metric import StandaloneMetric
 ClipLevel = Literal["token", "sequence"]
 
 _PER_TOKEN = ("logprobs", "old_logprobs", "ref_logprobs", "entropy", "advantages")
+_COUNTS = {"clipped_low", "clipped_high", "invalid"} | {
+    f"{term}_tokens" for term in ("ratio", "clip", "ref", "entropy")
+}
 
 
 @dataclass(frozen=True)
@@ -136,7 +134,7 @@ class PolicySpec(BuiltinSpec):
 
         if self.clip_level == "sequence" and values.keys() >= {"old_logprobs", "advantages"}:
             gap, valid = _gap(values["logprobs"], values["old_logprobs"], selected)
-            mean_gap = samples.total(gap) / samples.per_sample(valid).clamp(min=1)
+            mean_gap = samples.total(gap) / samples.total(valid).clamp(min=1)
             values["clipped_gap"] = samples.per_token(mean_gap).expand(selected.shape)
 
         slices = Slices(by, samples)
@@ -144,10 +142,15 @@ class PolicySpec(BuiltinSpec):
         # In blocks, because the temporaries take about a hundred bytes per token.
         for at in blocks(selected.shape, block_size(samples.device)):
             found, terms = self._block({name: x[at] for name, x in values.items()}, selected[at])
-            found |= {name: term.sum(dtype=torch.float64) for name, term in terms.items()}
+            for name, term in terms.items():
+                if name in _COUNTS and term.is_cpu and samples.segments is None:
+                    # float32 counts a block exactly, and spares a copy in float64
+                    term = term.sum(1, keepdim=True)
+                if slices and name in self.slice_fields:
+                    term = samples.total(term, at)
+                    per_sample[name] = term + per_sample.get(name, 0)
+                found[name] = term.sum(dtype=torch.float64)
             parts.append(self._main_part(found, samples.device))
-            for name in terms.keys() & self.slice_fields if slices else ():
-                per_sample[name] = samples.total(terms[name], at) + per_sample.get(name, 0)
         parts = parts or [self._main_part({}, samples.device)]
         if per_sample:
             parts += self._slice_parts(slices, per_sample)
@@ -155,48 +158,58 @@ class PolicySpec(BuiltinSpec):
 
     def _block(
         self, values: dict[str, Tensor], selected: Tensor
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Return the fields that are no sums, and the per-token terms of those that are."""
-        found: dict[str, Tensor] = {}
+    ) -> tuple[dict[str, AnyArray], dict[str, Tensor]]:
+        """Return the fields that are no sums, and the per-token terms of those that are.
+
+        Masks are floats of 0 or 1, since a CPU's kernels on bools are several times slower.
+        """
+        found: dict[str, AnyArray] = {}
         terms: dict[str, Tensor] = {}
         valid: dict[str, Tensor] = {}
+        selected = selected.view(torch.uint8).float()
         if "advantages" in values:
-            advantage = values["advantages"].double()
-            mask = valid["advantages"] = selected & is_finite(advantage)
-            found["advantage"] = masked_moments(advantage.flatten(), mask.flatten())
-            found["largest_advantage"] = masked_max(advantage, mask)
-            found["smallest_advantage"] = masked_min(advantage, mask)
+            advantage, valid["advantages"] = _finite(values["advantages"], selected)
+            flat, mask = as_array(advantage.flatten()), as_array(valid["advantages"].flatten()) > 0
+            found["advantage"] = masked_moments(flat, mask)
+            found["largest_advantage"] = masked_max(flat, mask)
+            found["smallest_advantage"] = masked_min(flat, mask)
         if "old_logprobs" in values:
-            gap, mask = _gap(values["logprobs"], values["old_logprobs"], selected)
-            of_gap, valid["old_logprobs"] = gap_terms(gap), mask
-            terms |= {"ratio_tokens": mask, "ratio": of_gap.ratio * mask, "ppo_kl": of_gap.gen_kl}
-            found["largest_ratio"] = masked_max(of_gap.ratio, mask)
-            found["smallest_ratio"] = masked_min(of_gap.ratio, mask)
+            gap, known = _gap(values["logprobs"], values["old_logprobs"], selected)
+            (ratio, kl), valid["old_logprobs"] = ratio_and_kl(gap), known
+            terms |= {"ratio_tokens": known, "ratio": ratio.mul_(known), "ppo_kl": kl}
+            flat, mask = as_array(ratio), as_array(known) > 0
+            found["largest_ratio"] = masked_max(flat, mask)
+            found["smallest_ratio"] = masked_min(flat, mask)
             if "advantages" in values:
                 clipped = values.get("clipped_gap", gap)
-                terms |= self._clipping(clipped, advantage, mask & valid["advantages"])
+                terms |= self._clipping(clipped, advantage, known * valid["advantages"])
         if "ref_logprobs" in values:
             gap, valid["ref_logprobs"] = _gap(values["ref_logprobs"], values["logprobs"], selected)
-            terms |= {"ref_tokens": valid["ref_logprobs"], "ref_kl": gap_terms(gap).gen_kl}
+            terms |= {"ref_tokens": valid["ref_logprobs"], "ref_kl": ratio_and_kl(gap)[1]}
         if "entropy" in values:
-            mask = valid["entropy"] = selected & is_finite(values["entropy"])
-            terms |= {"entropy_tokens": mask, "entropy": values["entropy"].where(mask, 0)}
-        terms["invalid"] = selected & ~torch.stack(list(valid.values())).all(0)
+            terms["entropy"], valid["entropy"] = _finite(values["entropy"], selected)
+            terms["entropy_tokens"] = valid["entropy"]
+        terms["invalid"] = selected - functools.reduce(torch.mul, valid.values())
         return found, terms
 
     def _clipping(self, gap: Tensor, advantage: Tensor, mask: Tensor) -> dict[str, Tensor]:
         # A clip binds only where the advantage would push the ratio further out.
-        return {
-            "clip_tokens": mask,
-            "clipped_low": mask & (gap < math.log1p(-self.clip_low)) & (advantage < 0),
-            "clipped_high": mask & (gap > math.log1p(self.clip_high)) & (advantage > 0),
-        }
+        is_low = below(gap, math.log1p(-self.clip_low)) * below(advantage, 0)
+        is_high = below(-gap, -math.log1p(self.clip_high)) * below(-advantage, 0)
+        return {"clip_tokens": mask, "clipped_low": is_low * mask, "clipped_high": is_high * mask}
+
+
+def _finite(values: Tensor, selected: Tensor) -> tuple[Tensor, Tensor]:
+    """Zero the values outside the finite selected ones, and return those ones' mask too."""
+    values = values.to(working_dtype(values)) if values.is_floating_point() else values.double()
+    valid = below(values.abs(), math.inf).mul_(selected)
+    return zero_unless(valid, values), valid
 
 
 def _gap(first: Tensor, second: Tensor, selected: Tensor) -> tuple[Tensor, Tensor]:
     """The gap is 0 outside the valid tokens, and so is each KL term."""
     first, second, valid = keep_valid(first, second, selected)
-    return first - second, valid.bool()
+    return first.sub_(second), valid
 
 
 def read_policy(

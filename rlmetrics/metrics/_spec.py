@@ -8,9 +8,18 @@ from functools import cached_property
 from numbers import Real
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlmetrics._arrays import (
+    AnyArray,
+    as_tensor,
+    masked_max,
+    masked_min,
+    masked_moments,
+    masked_sum,
+)
 from rlmetrics._devices import autocast_off, move
 from rlmetrics._inputs.batch import Batch
 from rlmetrics._inputs.samples import Samples
@@ -20,7 +29,7 @@ from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import DeviceRows, Labels, Measurement
 from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.table import Table, TableName
-from rlmetrics._tensors import is_finite, masked_max, masked_min, masked_moments, masked_sum
+from rlmetrics._tensors import is_finite
 from rlmetrics.metrics._keys import (
     Concern,
     Key,
@@ -222,8 +231,11 @@ class MetricSpec:
 
     @contextmanager
     def plain_torch(self) -> Iterator[None]:
-        """Turn autograd and autocast off, as `measure` and the merging of its result need."""
-        with self.without_autograd(), autocast_off():
+        """Turn autograd and autocast off, as `measure` and the merging of its result need.
+
+        NumPy is kept from warning, since padding and invalid values may hold any number.
+        """
+        with self.without_autograd(), autocast_off(), np.errstate(all="ignore"):
             yield
 
     def without_autograd(self) -> AbstractContextManager[Any]:
@@ -246,10 +258,10 @@ class MetricSpec:
         return DeviceRows(self.main_table, self.layout, row[None])
 
     def _slice_parts(
-        self, slices: Slices, per_sample: Mapping[str, Tensor]
+        self, slices: Slices, per_sample: Mapping[str, AnyArray]
     ) -> Iterator[DeviceRows]:
         """`per_sample` has `[samples]` values of the `slice_fields`, empty for filler rows."""
-        first = next(iter(per_sample.values()))
+        first = as_tensor(next(iter(per_sample.values())))
         rows = self.slice_layout.pack(per_sample, first.device, (len(first),))
         return slices.parts(self.main_table, self.slice_layout, rows)
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, get_args
 import torch
 
 from rlmetrics import _validate
+from rlmetrics._arrays import as_array, masked_max, masked_min
 from rlmetrics._inputs.convert import By, Data
 from rlmetrics._inputs.lengths import LengthBatch, read_lengths
 from rlmetrics._inputs.slices import Slices
@@ -19,7 +20,6 @@ from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import TableName
-from rlmetrics._tensors import masked_max, masked_min
 from rlmetrics.metrics._keys import (
     Concern,
     Count,
@@ -138,29 +138,29 @@ class TokenSpec(BuiltinSpec):
         self, *, truncated: Data | None = None, by: Any = None, **lengths: Any
     ) -> Measurement:
         batch = _read(**lengths)
-        samples, keep = batch.samples, batch.samples.keep
+        samples, keep = batch.samples, as_array(batch.samples.keep)
         slices = Slices(by, samples)
-        per_sample = {"samples": keep, **batch.lengths}
+        per_sample = {"samples": keep} | {part: as_array(x) for part, x in batch.lengths.items()}
 
         found = {**batch.totals, **batch.overlaps, "samples": batch.num_samples}
         for part in ("prompt", "generation"):
-            found[f"longest_{part}"] = masked_max(batch.lengths[part], keep)
-            found[f"shortest_{part}"] = masked_min(batch.lengths[part], keep)
+            found[f"longest_{part}"] = masked_max(per_sample[part], keep)
+            found[f"shortest_{part}"] = masked_min(per_sample[part], keep)
         if truncated is not None:
-            per_sample |= {"truncated": samples.flags("truncated", truncated) & keep}
+            per_sample |= {"truncated": as_array(samples.flags("truncated", truncated)) & keep}
             per_sample["flagged_samples"] = keep
             found |= {
                 "truncated": per_sample["truncated"].sum(),
                 "flagged_samples": found["samples"],
             }
         if batch.generation_mask is not None:
-            turns = count_turns(batch.generation_mask, samples)
+            turns = as_array(count_turns(batch.generation_mask, samples))
             per_sample |= {"turns": turns, "samples_with_turns": keep}
             found |= {"turns": turns.sum(), "samples_with_turns": found["samples"]}
             found["most_turns"] = masked_max(turns, keep)
         if batch.slots is not None and batch.filled_slots is not None:
             found["slots"], found["filled_slots"] = batch.slots, batch.filled_slots
-        buckets = self.sketch.counts(batch.lengths["generation"], keep)
+        buckets = self.sketch.counts(batch.lengths["generation"], samples.keep)
         parts = [
             self._main_part(found, samples.device),
             DeviceRows(TableName(self.name, SKETCH), COUNT, buckets),

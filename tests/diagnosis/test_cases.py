@@ -218,7 +218,8 @@ def test_the_worst_tokens_are_those_of_a_sort(seed):
 
 def test_a_devices_way_gives_the_hosts_results():
     mask, ordinals = torch.rand(9, 50) < 0.3, torch.arange(0, 90, 7)
-    assert token_sample._search_slots(mask, ordinals).equal(token_sample._slots_of(mask, ordinals))
+    on_host = mask.flatten().nonzero()[ordinals, 0]
+    assert token_sample._search_slots(mask, ordinals).tolist() == on_host.tolist()
     keys = torch.stack([torch.randperm(500)[:40].sort().values for _ in range(30)]).double()
     keys[::3, 25:] = torch.inf
     rows, field = torch.stack([keys, 2 * keys], dim=1).flatten(1), Lowest("x", (2, 40))

@@ -118,8 +118,59 @@ def test_a_large_batch_takes_little_memory_and_no_more_when_it_grows():
         with simulated_device() as device:
             run([("record_logprobs", batch | {"trainer_entropy": 1 - sampler})], device)
             peaks.append(device.peak / 2**20)
-            assert device.waits <= 6
+            assert device.waits <= 6 and device.launches <= 400 * rows / 128
     assert peaks[0] <= 80 and peaks[1] < 2 * peaks[0]
+
+
+def evidence(tracker):
+    """What the diagnosis keeps, without the tags that tell calls apart."""
+    totals = tracker._run.last.evidence.totals
+    kept = {name: totals[name][1:].tolist() for name in ("worst_tokens", "excerpts")}
+    return kept | {name: totals[name].tolist() for name in ("token_sample", "js_histogram")}
+
+
+@pytest.mark.parametrize("rows,length", [(1, 1), (3, 40), (5, 700), (200, 300), (2, 300_000)])
+@pytest.mark.parametrize("form", ["padded", "turns", "packed"])
+def test_the_device_keeps_the_same_evidence_as_the_host(rows, length, form):
+    torch.manual_seed(rows)
+    sampler = -3 * torch.rand(rows, length)
+    mask = torch.arange(length) < torch.randint(length // 2 + 1, length + 1, (rows, 1))
+    mask &= (torch.rand(rows, length) < 0.9) | (form == "padded") | (length == 1)
+    batch = {"trainer_logprobs": sampler - torch.rand(rows, length) ** 9, "mask": mask}
+    batch |= {"sampler_logprobs": sampler.bfloat16(), "trainer_entropy": 1 - sampler}
+    batch["token_ids"] = torch.randint(3, (rows, length))
+    if form == "packed":
+        batch = {name: x.flatten() for name, x in batch.items()}
+        batch["cu_seqlens"] = torch.arange(rows + 1) * length
+    on_host, on_device = RLTracker(), RLTracker()
+    on_host.record_logprobs(**batch)
+    copies = on_host.step()["train/duplicate_sample_fraction"]
+    with simulated_device() as device:
+        on_device.record_logprobs(**device.put(batch))
+        assert on_device.step()["train/duplicate_sample_fraction"] == copies
+    found, expected = evidence(on_device), evidence(on_host)
+    assert found.pop("js_histogram") == pytest.approx(expected.pop("js_histogram"), abs=2)
+    assert found == expected
+
+
+def costs(calls=2, length=256, slices=2, groups=2):
+    torch.manual_seed(0)
+    sampler, by = -torch.rand(40, length), {"env": torch.arange(40) % slices}
+    logprobs = {"trainer_logprobs": 1.01 * sampler, "sampler_logprobs": sampler, "by": by}
+    scores = {"rewards": torch.rand(40), "group_ids": torch.arange(40) % groups, "by": by}
+    with simulated_device() as device:
+        run([("record_logprobs", logprobs), ("record_rewards", scores)] * calls, device)
+        assert device.waits == 1
+        return device.launches, device.peak
+
+
+@pytest.mark.parametrize(
+    "what,size,more_launches,more_bytes",
+    [("calls", 4, 2, 10), ("length", 256, 1, 10), ("slices", 2, 1, 1), ("groups", 2, 1, 1)],
+)
+def test_costs_grow_no_faster_than_the_job(what, size, more_launches, more_bytes):
+    (launches, peak), tenfold = costs(**{what: size}), costs(**{what: 10 * size})
+    assert tenfold[0] <= more_launches * launches and tenfold[1] <= more_bytes * peak
 
 
 def test_a_large_vocabulary_takes_one_launch_a_token():

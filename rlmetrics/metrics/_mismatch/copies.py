@@ -6,42 +6,54 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlmetrics._arrays import (
+    AnyArray,
+    add_times,
+    at_most,
+    cast,
+    fill,
+    library_of,
+    numbers,
+    padded,
+    top,
+)
 from rlmetrics._inputs.samples import Samples
-from rlmetrics._state.fields import Tally, tally
+from rlmetrics._state.fields import Tally
 from rlmetrics._state.layout import Layout
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Table, TableName
-from rlmetrics._tensors import cached_rows, scrambled
 
 # With more distinct samples than this, those with the lowest hashes stand for all.
 HASHES = Tally("sample_hashes", (512,))
 
 
-def hash_tokens(token_ids: Tensor, mask: Tensor, counts: Tensor, samples: Samples) -> Tensor:
-    """Give each sample a checksum of its selected ids in their order, wherever its padding is."""
-    if samples.segments is not None:
-        before = samples.per_token((counts.long().cumsum(0) - counts).int())
-        return samples.total(_mixed(token_ids, mask, before))
-    height = cached_rows(mask)
-    pieces = zip(token_ids.split(height), mask.split(height), strict=True)
-    sums = [_mixed(*piece).sum(1, dtype=torch.int32) for piece in pieces]
-    return torch.cat(sums) if len(sums) > 1 else sums[0]
+def token_places(mask: Tensor, samples: Samples) -> Tensor:
+    """Number each sample's selected tokens from 1, so that padding does not change its hash."""
+    if mask.is_cpu and samples.segments is None:  # where looking costs no wait
+        flags = mask.numpy()
+        if not (flags[:, 1:] > flags[:, :-1]).any():  # all padding is on the right
+            columns = np.arange(1, mask.shape[1] + 1, dtype=np.int32)
+            return torch.from_numpy(columns).expand(mask.shape)
+    return samples.running_count(mask)
 
 
-def _mixed(token_ids: Tensor, mask: Tensor, before: Tensor | None = None) -> Tensor:
-    selected = mask.view(torch.uint8).int()
-    places = selected.cumsum(1, dtype=torch.int32)
-    if before is not None:
-        places -= before
-    mixed = places.mul_(0x3C6EF372).add_(token_ids.int()).mul_(0x2C1B3C6D)  # these wrap
-    return mixed.bitwise_xor_(mixed >> 15).mul_(0x297A2D39).mul_(selected)
+def hash_terms(token_ids: Tensor, places: Tensor, selected: Tensor) -> Tensor:
+    """Each token's int32 share of a checksum of its sample's ids in their order."""
+    mixed = token_ids.int().add(places, alpha=0x3C6EF372).mul_(0x2C1B3C6D)  # these wrap
+    return mixed.bitwise_xor_(mixed >> 15).mul_(0x297A2D39).mul_(selected.int())
 
 
-def tally_hashes(checksums: Tensor, counts: Tensor) -> Tensor:
+def tally_hashes(hashes: AnyArray, counts: AnyArray) -> AnyArray:
     """Count the samples under each hash. A sample without tokens copies nothing."""
-    hashes = scrambled(scrambled(checksums.long() & 0xFFFFFFFF) + counts.long())
-    entries = (hashes & (Tally.KEYS - 1)).mul_(Tally.COUNTS).add_(1).double()
-    return tally(entries.masked_fill_(counts == 0, math.inf), HASHES.size)
+    library = library_of(hashes)
+    keys = fill(hashes & (Tally.KEYS - 1), counts == 0, Tally.KEYS)
+    keys = top(keys, len(keys), largest=False)[0]
+    # At the first of equal keys, this is their number. It is lower at the others.
+    following = library.searchsorted(keys, keys, side="right") - numbers(keys, len(keys))
+    entries = cast(add_times(at_most(following, Tally.COUNTS - 1), keys, Tally.COUNTS), "float64")
+    entries = fill(entries, keys == Tally.KEYS, math.inf)
+    fill(entries[1:], keys[1:] == keys[:-1], math.inf)
+    return padded(top(entries, HASHES.size, largest=False)[0], HASHES.size, math.inf)
 
 
 def close_copies(snapshot: Snapshot, name: TableName, layout: Layout) -> Snapshot:

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _validate
+from rlmetrics._arrays import AnyArray, as_tensor, masked_max
 from rlmetrics._diagnosis import first_release
 from rlmetrics._diagnosis.causes.measured import UNFIT, are_unfit
-from rlmetrics._diagnosis.draws import DRAW_SUMS, draw_terms
+from rlmetrics._diagnosis.draws import DRAW_SUMS
 from rlmetrics._diagnosis.histograms import JS_BINS
-from rlmetrics._diagnosis.token_sample import SAMPLE_TOKENS, TokenFacts, sample_flags, sample_tokens
+from rlmetrics._diagnosis.token_facts import TokenFacts
+from rlmetrics._diagnosis.token_sample import SAMPLE_TOKENS, sample_flags
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.masks import has_padding
 from rlmetrics._inputs.slices import Slices, read_labels
@@ -22,29 +24,27 @@ from rlmetrics._state.fields import LogSum, Lowest, Max, Moments, Sum
 from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import DeviceRows, Labels, Measurement
 from rlmetrics._state.table import TableName
-from rlmetrics._tensors import (
-    below,
-    block_size,
-    blocks,
-    cached_rows,
-    masked_max,
-    working_dtype,
-    zero_unless,
-)
 from rlmetrics.metrics._keys import Concern, Values
-from rlmetrics.metrics._mismatch.copies import HASHES, hash_tokens, tally_hashes
-from rlmetrics.metrics._mismatch.excerpts import EXCERPT_TOKENS, EXCERPTS, HEAD, excerpts
+from rlmetrics.metrics._mismatch.copies import HASHES
+from rlmetrics.metrics._mismatch.evidence import keep_evidence
+from rlmetrics.metrics._mismatch.excerpts import EXCERPT_TOKENS, EXCERPTS, HEAD
 from rlmetrics.metrics._mismatch.inputs import LogprobBatch, read_logprobs
 from rlmetrics.metrics._mismatch.keys import KEYS
-from rlmetrics.metrics._mismatch.sums import SLICED, SUMS, TURN_SLICES, MismatchSums, mismatch_sums
+from rlmetrics.metrics._mismatch.sums import (
+    ENTROPY,
+    SLICED,
+    SUMS,
+    TURN_SLICES,
+    MismatchSums,
+    mismatch_sums,
+)
 from rlmetrics.metrics._mismatch.tiles import Tiles
 from rlmetrics.metrics._mismatch.top_tokens import TOP_SUMS, top_sums
 from rlmetrics.metrics._mismatch.worst_labels import IDS, label_parts
-from rlmetrics.metrics._mismatch.worst_tokens import COLUMNS, WORST_TOKENS, worst_tokens
+from rlmetrics.metrics._mismatch.worst_tokens import COLUMNS, WORST_TOKENS
 from rlmetrics.metrics._spec import BuiltinSpec, Tables, main_layout, sums
 
 TURNS = "\0turns"  # the axis that the generation mask gives, apart from a user's own "turn"
-_ENTROPY = ("given_entropy", "entropy_tokens")
 _ALL_TURNS = Labels(tuple(range(TURN_SLICES)))
 
 
@@ -57,7 +57,7 @@ class MismatchSpec(BuiltinSpec):
     name = "logprobs"
     layout = main_layout(
         *sums(*SUMS, *DRAW_SUMS, "lag", "lag_samples", "samples", "compared_samples"),
-        *sums(*_ENTROPY, "hashed_samples", "copies", *TOP_SUMS),
+        *sums(*ENTROPY, "hashed_samples", "copies", *TOP_SUMS),
         Sum("js_histogram", (JS_BINS,)),
         *(Max("largest_gap"), Max("worst_sample"), Max("largest_lag")),
         Moments("gaps"),
@@ -67,7 +67,7 @@ class MismatchSpec(BuiltinSpec):
         Lowest("token_sample", (2, SAMPLE_TOKENS)),
         HASHES,
     )
-    slice_fields = (*SLICED, *DRAW_SUMS, "lag", "lag_samples", "samples", *_ENTROPY)
+    slice_fields = (*SLICED, *DRAW_SUMS, "lag", "lag_samples", "samples", *ENTROPY)
     keys = KEYS
 
     def __post_init__(self) -> None:
@@ -115,10 +115,6 @@ class MismatchSpec(BuiltinSpec):
         per_sample = {"samples": samples.keep}
         if batch.lags is not None:
             per_sample |= {"lag": batch.lags.mean, "lag_samples": batch.lags.known}
-        if batch.entropy is not None:
-            per_sample |= _entropy_sums(batch, batch.entropy)
-        if batch.entropy is not None and slices:
-            per_sample |= _draw_sums(batch, batch.entropy)
         found = {name: values.sum() for name, values in per_sample.items()}
         if batch.lags is not None:
             found["largest_lag"] = masked_max(batch.lags.largest, batch.lags.known)
@@ -128,38 +124,33 @@ class MismatchSpec(BuiltinSpec):
             turns = None
             if batch.generation_mask is not None:
                 turns = number_turns(batch.generation_mask, samples)
-            turn_of_token = None if turns is None else turns.per_token
-            tiles = Tiles(batch.mask, fixed_width=self.compile)
-            added = self._reduce(batch, tiles, turn_of_token)
             facts = TokenFacts(
                 batch.trainer,
                 batch.sampler,
                 batch.mask,
                 batch.entropy,
                 batch.token_ids,
-                turn_of_token,
+                None if turns is None else turns.per_token,
             )
-            counts, checksums = added.per_sample["selected"], added.per_sample["checksum"]
             lag = None if batch.lags is None else batch.lags.mean.where(batch.lags.known, -1)
             if pack_places is None and cu_seqlens is not None and samples.count > 1:
                 pack_places = torch.arange(1, samples.count + 1, device=samples.device).clamp_(
                     max=2
                 )
-            flags = sample_flags(counts, padded, lag, pack_places)
-            places = facts, tiles, added.largest_per_tile, samples.segments, samples.spans
-            worst, around = worst_tokens(*places), excerpts(*places)
-            hashes = checksums
-            if batch.token_ids is not None:  # an engine's log-probs may differ between copies
-                hashes = hash_tokens(batch.token_ids, batch.mask, counts, samples)
-            found |= added.whole | {
-                HASHES.name: tally_hashes(hashes, counts),
-                "token_sample": sample_tokens(facts, counts, checksums, flags),
-                "worst_tokens": worst,
-                "excerpts": around,
-            }
+            tiles = Tiles(batch.mask, compiled=self.compile)
+            flags = sample_flags(padded, lag, pack_places)
+            added = mismatch_sums(
+                facts,
+                samples,
+                tiles,
+                gap_bounds=self._gap_bounds,
+                with_draws=bool(slices),
+                compile=self.compile,
+            )
+            found |= added.whole | keep_evidence(facts, samples, tiles, added, flags)
             if batch.top:
                 found |= top_sums(batch.top, facts, samples)
-            parts += label_parts(worst, around, slices.axes | ids)
+            parts += label_parts(found["worst_tokens"], found["excerpts"], slices.axes | ids)
             per_sample |= added.per_sample
             parts.append(self._turns_part(found, added, turns, batch))
         parts.append(self._main_part(found, samples.device))
@@ -184,26 +175,14 @@ class MismatchSpec(BuiltinSpec):
             "tail_ratio": self.tail_ratio,
         }
 
-    def _reduce(self, batch: LogprobBatch, tiles: Tiles, turns: Tensor | None) -> MismatchSums:
-        samples = batch.samples
-        dtype = working_dtype(batch.trainer, batch.sampler)
-        trainer, sampler = (tiles.cut(side).to(dtype) for side in (batch.trainer, batch.sampler))
-        segments = None if samples.segments is None else tiles.cut(samples.segments)
+    @property
+    def _gap_bounds(self) -> tuple[float, float]:
         low, high = (math.log(bound) if bound else -math.inf for bound in self.ratio_bounds)
-        return mismatch_sums(
-            tiles,
-            trainer,
-            sampler,
-            segments=segments,
-            turns=None if turns is None else tiles.cut(turns),
-            num_samples=samples.count,
-            gap_bounds=(low, high),
-            compile=self.compile,
-        )
+        return low, high
 
     def _turns_part(
         self,
-        found: dict[str, Tensor],
+        found: dict[str, AnyArray],
         added: MismatchSums,
         turns: Turns | None,
         batch: LogprobBatch,
@@ -212,9 +191,9 @@ class MismatchSpec(BuiltinSpec):
         name, layout = TableName(self.name, axis=TURNS), self.slice_layout
         device, keep, lags = batch.samples.device, batch.samples.keep, batch.lags
         if lags is not None:
-            lags = lags._replace(known=lags.known & (added.per_sample["selected"] > 0))
+            lags = lags._replace(known=lags.known & as_tensor(added.per_sample["selected"] > 0))
         if turns is None:
-            found = {field: x for field, x in found.items() if field not in _ENTROPY}
+            found = {field: x for field, x in found.items() if field not in ENTROPY}
             if lags is not None:
                 lag = (lags.known * lags.mean).sum()
                 found = found | {"lag": lag, "lag_samples": lags.known.sum()}
@@ -240,24 +219,3 @@ class MismatchSpec(BuiltinSpec):
 
     def dense_tables(self) -> dict[TableName, tuple[Labels, int]]:
         return {TableName(self.name, axis=TURNS): (_ALL_TURNS, TURN_SLICES)}
-
-
-def _entropy_sums(batch: LogprobBatch, entropy: Tensor) -> dict[str, Tensor]:
-    """The tracker logs their ratio as `entropy`, in a step where `record_policy` gives none."""
-    is_packed, height, found = batch.samples.segments is not None, cached_rows(entropy), []
-    for values, mask in zip(entropy.float().split(height), batch.mask.split(height), strict=True):
-        known = below(values.abs(), math.inf).mul_(mask.view(torch.uint8))
-        terms = zero_unless(known, values), known
-        found.append([batch.samples.total(x) if is_packed else x.sum(1) for x in terms])
-    totals = (torch.cat(x) if len(x) > 1 else x[0] for x in zip(*found, strict=True))
-    return {name: total.double() for name, total in zip(_ENTROPY, totals, strict=True)}
-
-
-def _draw_sums(batch: LogprobBatch, entropy: Tensor) -> dict[str, Tensor]:
-    """Only slices need them: the sample of tokens does not know whose they are."""
-    samples = batch.samples
-    found = torch.zeros(len(DRAW_SUMS), samples.count, dtype=torch.float64, device=samples.device)
-    for at in blocks(batch.mask.shape, block_size(samples.device)):
-        terms = draw_terms(batch.trainer[at], batch.sampler[at], batch.mask[at], entropy[at])
-        found += torch.stack([samples.total(term, at) for term in terms])
-    return dict(zip(DRAW_SUMS, found, strict=True))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlmetrics._diagnosis.token_sample import TokenFacts
+from rlmetrics._diagnosis.token_facts import TokenFacts
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._inputs.top_tokens import TopRows
 from rlmetrics._tensors import block_size, blocks

@@ -9,9 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from rlmetrics._arrays import AnyArray, as_tensor, joined
 from rlmetrics._devices import move
 from rlmetrics._diagnosis.result import WorstToken
 from rlmetrics._state.fields import Array
@@ -28,11 +27,11 @@ IDS = "\0ids"
 
 
 def label_parts(
-    worst: Tensor, excerpts: Tensor, axes: Mapping[str, Labels]
+    worst: AnyArray, excerpts: AnyArray, axes: Mapping[str, Labels]
 ) -> Iterator[DeviceRows]:
     if not axes:
         return
-    both = torch.cat([worst[:2], excerpts[:2]], dim=1)
+    both = as_tensor(joined([worst[:2], excerpts[:2]], 1))
     exists = both[0] < math.inf
     key, row = both.where(exists, 0).long()
     key[WORST_TOKENS:] += KEYS

@@ -12,6 +12,18 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _validate
+from rlmetrics._arrays import (
+    AnyArray,
+    as_array,
+    as_tensor,
+    cast,
+    joined,
+    library_of,
+    masked_max,
+    masked_min,
+    masked_moments,
+    masked_sum,
+)
 from rlmetrics._devices import common_device, move
 from rlmetrics._inputs.convert import Data, to_tensor
 from rlmetrics._inputs.samples import Samples
@@ -22,7 +34,7 @@ from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.table import Table, TableName
-from rlmetrics._tensors import is_finite
+from rlmetrics._tensors import block_size, is_finite
 from rlmetrics.metrics._keys import (
     Amount,
     Concern,
@@ -136,18 +148,16 @@ class OwnValueSpec(BuiltinSpec):
         self, values: Tensor, selected: Tensor, samples: Samples, slices: Slices
     ) -> Iterator[DeviceRows]:
         """Reduce the selected `[rows, length]` values, first per sample and then over all."""
-        values = values.double()
-        valid = selected & is_finite(values)
-        per_sample = {
-            "total": samples.total(values.where(valid, 0)),
-            "invalid": samples.per_sample(selected ^ valid),
-            "largest": samples.largest(values, valid),
-            "smallest": -samples.largest(-values, valid),
-            "moments": samples.moments(values, valid),
-        }
+        # A few rows at a time, since the temporaries take about thirty bytes per value.
+        height = max(1, block_size(samples.device) // max(1, values.shape[1]))
+        pieces = [(values, selected)]
+        if len(values) > height:
+            pieces = list(zip(values.split(height), selected.split(height), strict=True))
+        found = [_per_sample(*piece, samples) for piece in pieces]
+        per_sample = {name: joined([each[name] for each in found]) for name in found[0]}
         yield from self._with_slices(per_sample, samples, slices)
         if self.sketch is not None:
-            name = TableName(self.name, SKETCH)
+            name, valid = TableName(self.name, SKETCH), selected & is_finite(values.double())
             yield DeviceRows(name, COUNT, _SKETCH.counts(values, valid))
             if slices:
                 rows = torch.arange(samples.count, device=samples.device)
@@ -224,16 +234,38 @@ class OwnValueSpec(BuiltinSpec):
         return Measurement(device, list(parts), samples.faults)
 
     def _with_slices(
-        self, per_sample: dict[str, Tensor], samples: Samples, slices: Slices
+        self, per_sample: dict[str, AnyArray], samples: Samples, slices: Slices
     ) -> Iterator[DeviceRows]:
         layout, device = self.slice_layout, samples.device
         rows = layout.pack(per_sample, device, (samples.count,))
-        whole = rows if samples.count == 1 else None
-        if whole is None:
-            whole = (layout.merge(rows) if samples.count else layout.empty(device))[None]
-        with_calls = torch.nn.functional.pad(whole, (1, 0), value=1)
-        yield DeviceRows(self.main_table, self.layout, with_calls)
+        whole = as_array(rows if samples.count else layout.empty(device)[None])
+        whole = layout.merge(whole)[None] if len(whole) > 1 else whole
+        with_calls = joined([library_of(whole).ones_like(whole[:, :1]), whole], 1)
+        yield DeviceRows(self.main_table, self.layout, as_tensor(with_calls))
         yield from slices.parts(self.main_table, layout, rows)
+
+
+def _per_sample(values: Tensor, selected: Tensor, samples: Samples) -> dict[str, AnyArray]:
+    """Reduce some whole rows, or the packed one."""
+    if samples.segments is not None:
+        values = values.double()
+        valid = selected & is_finite(values)
+        return {
+            "total": samples.total(values.where(valid, 0)),
+            "invalid": samples.per_sample(selected ^ valid),
+            "largest": samples.largest(values, valid),
+            "smallest": -samples.largest(-values, valid),
+            "moments": samples.moments(values, valid),
+        }
+    rows, chosen = cast(as_array(values), "float64"), as_array(selected)
+    valid = chosen & (abs(rows) < math.inf)
+    return {
+        "total": masked_sum(rows, valid, axis=1),
+        "invalid": (chosen ^ valid).sum(1),
+        "largest": masked_max(rows, valid, axis=1),
+        "smallest": masked_min(rows, valid, axis=1),
+        "moments": masked_moments(rows, valid),
+    }
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,13 +1,22 @@
 """What a group of rewards contributes to the per-group keys."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from rlmetrics._tensors import masked_moments
+from rlmetrics._arrays import (
+    AnyArray,
+    as_array,
+    as_tensor,
+    at_least,
+    columns,
+    library_of,
+    masked_max,
+    masked_min,
+    masked_moments,
+    numbers,
+    padded,
+    unless,
+)
 
 # Up to this k, pass@k is a product of k fractions, which is exact where it can be. Beyond it,
 # log-gamma keeps the memory from growing with k, at an error of about 1e-16 n log n.
@@ -17,56 +26,61 @@ _LONGEST_PRODUCT = 16
 class Groups(NamedTuple):
     """One entry per group, from its valid rewards."""
 
-    moments: Tensor
-    largest: Tensor
-    smallest: Tensor
-    passes: Tensor
+    moments: AnyArray
+    largest: AnyArray
+    smallest: AnyArray
+    passes: AnyArray
 
 
-def summarise_rows(rewards: Tensor, valid: Tensor, passed: Tensor) -> Groups:
+def summarise_rows(rewards: AnyArray, valid: AnyArray, passed: AnyArray) -> Groups:
     """Summarise `[groups, size]` float64 rewards."""
     return Groups(
         masked_moments(rewards, valid),
-        rewards.where(valid, -math.inf).amax(1),
-        rewards.where(valid, math.inf).amin(1),
+        masked_max(rewards, valid, axis=1),
+        masked_min(rewards, valid, axis=1),
         (valid & passed).sum(1),
     )
 
 
-def group_fields(groups: Groups, ks: Sequence[int], largest: int) -> dict[str, Tensor]:
+def group_fields(groups: Groups, ks: Sequence[int], largest: int) -> dict[str, AnyArray]:
     """Return what each group adds to each field. No group has more than `largest` samples."""
-    size, mean, deviation = groups.moments.unbind(-1)
+    size, mean, deviation = groups.moments.T
+    is_there = size > 0
     # Equal extremes, not a zero deviation: the mean of equal rewards may be rounded.
     flat = groups.largest == groups.smallest
     fields = {
-        "groups": size > 0,
+        "groups": is_there,
         "flat_groups": flat,
-        "passing_groups": (groups.passes == size) & (size > 0),
-        "failing_groups": (groups.passes == 0) & (size > 0),
-        "group_std": (deviation / size).sqrt_().masked_fill_(flat, 0).nan_to_num_(0),
+        "passing_groups": (groups.passes == size) & is_there,
+        "failing_groups": (groups.passes == 0) & is_there,
+        "group_std": unless(
+            (deviation / size) ** 0.5, ~flat & is_there & (deviation == deviation), 0
+        ),
     }
     fields["judged_groups"], fields["grouped_samples"] = fields["groups"], size
-    fields["group_means"] = torch.stack([size * size, mean, torch.zeros_like(mean)], dim=-1)
+    fields["group_means"] = columns([size * size, mean, library_of(mean).zeros_like(mean)])
     if possible := [k for k in ks if k <= largest]:
-        large = torch.stack([size >= k for k in possible], dim=1)
-        chances = _pass_chances(size, size - groups.passes, possible).where(large, 0)
-        rest = 0, len(ks) - len(possible)
+        large = columns([size >= k for k in possible])
+        chances = unless(_pass_chances(size, size - groups.passes, possible), large, 0)
         per_k = {"pass_chances": chances, "pass_squares": chances * chances, "large_groups": large}
-        for name, columns in per_k.items():
-            fields[name] = torch.nn.functional.pad(columns, rest) if rest[1] else columns
+        fields |= {name: padded(x, len(ks), 0) for name, x in per_k.items()}
     return fields
 
 
-def _pass_chances(size: Tensor, failures: Tensor, ks: Sequence[int]) -> Tensor:
+def _pass_chances(size: AnyArray, failures: AnyArray, ks: Sequence[int]) -> AnyArray:
     """The chance that k draws without replacement hold a pass, as `[groups, len(ks)]`."""
     all_fail = []
     if short := [k for k in ks if k <= _LONGEST_PRODUCT]:
-        drawn = torch.arange(max(short), device=size.device)
-        next_fails = (failures[:, None] - drawn).clamp_(min=0) / (size[:, None] - drawn)
+        drawn = numbers(size, max(short))
+        next_fails = at_least(failures[:, None] - drawn, 0) / (size[:, None] - drawn)
         products = next_fails.cumprod(1)
         all_fail += [products[:, k - 1] for k in short]
     for k in ks[len(short) :]:
-        log = (failures + 1).lgamma() - (size + 1).lgamma()
-        log += (size - k + 1).lgamma() - (failures - k + 1).lgamma()
-        all_fail.append(log.exp_().where(failures >= k, 0))
-    return 1 - torch.stack(all_fail, dim=1)
+        log = _log_factorial(failures) - _log_factorial(size)
+        log += _log_factorial(size - k) - _log_factorial(failures - k)
+        all_fail.append(unless(library_of(log).exp(log), failures >= k, 0))
+    return 1 - columns(all_fail)
+
+
+def _log_factorial(values: AnyArray) -> AnyArray:
+    return as_array(as_tensor(values + 1).lgamma())

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from rlmetrics import _validate
+from rlmetrics._arrays import as_array, masked_max, masked_min, masked_moments, unless
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.slices import Slices
 from rlmetrics._state.fields import ALL_ROWS, Max, Min, Moments, Sum
@@ -18,7 +19,6 @@ from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Table, TableName
-from rlmetrics._tensors import masked_max, masked_min, masked_moments
 from rlmetrics.metrics._keys import (
     Concern,
     Key,
@@ -193,29 +193,30 @@ class RewardSpec(BuiltinSpec):
         batch = read_rewards(
             rewards, group_size, group_ids, parts, passed, sample_mask, self.pass_threshold
         )
-        samples, valid, slices = batch.samples, batch.valid, Slices(by, batch.samples)
+        samples, slices = batch.samples, Slices(by, batch.samples)
+        scores, valid, verdicts = map(as_array, (batch.rewards, batch.valid, batch.passed))
         found = {
-            "samples": samples.keep.sum(),
-            "reward": masked_moments(batch.rewards, valid),
-            "largest": masked_max(batch.rewards, valid),
-            "smallest": masked_min(batch.rewards, valid),
-            "passes": (batch.passed & valid).sum(),
+            "samples": as_array(samples.keep).sum(),
+            "reward": masked_moments(scores, valid),
+            "largest": masked_max(scores, valid),
+            "smallest": masked_min(scores, valid),
+            "passes": (verdicts & valid).sum(),
         }
         if passed is not None:
             found["given_verdicts"] = found["reward"][0]
         if group_size is not None:
-            rows = (x.reshape(-1, group_size) for x in (batch.rewards, valid, batch.passed))
+            rows = (x.reshape(-1, group_size) for x in (scores, valid, verdicts))
             per_group = group_fields(summarise_rows(*rows), self.pass_k, largest=group_size)
             found["group_means"] = Moments.merge(per_group.pop("group_means"), ALL_ROWS)
             found |= {name: values.sum(0) for name, values in per_group.items()}
         elif batch.group_ids is None:
             found["ungrouped"] = found["reward"]
-        elif batch.has_group is not True:
-            found["ungrouped"] = masked_moments(batch.rewards, valid & ~batch.has_group)
+        elif isinstance(batch.has_group, torch.Tensor):
+            found["ungrouped"] = masked_moments(scores, valid & ~as_array(batch.has_group))
 
         measured = [self._main_part(found, samples.device)]
         if slices:
-            moments = masked_moments(batch.rewards[:, None], valid[:, None])
+            moments = masked_moments(scores[:, None], valid[:, None])
             measured += self._slice_parts(slices, {"reward": moments})
         if batch.group_ids is not None or (group_size is not None and slices):
             measured += self._open_groups(batch, group_size, slices)
@@ -243,11 +244,12 @@ class RewardSpec(BuiltinSpec):
         self, batch: RewardBatch, group_size: int | None, slices: Slices
     ) -> Iterator[DeviceRows]:
         """Give each sample's share of its group, to be merged by id."""
-        samples, rewards, counted = batch.samples, batch.rewards, batch.valid & batch.has_group
+        samples, rewards = batch.samples, as_array(batch.rewards)
+        counted = as_array(batch.valid & batch.has_group)
         share = {
-            "passes": batch.passed & counted,
-            "largest": rewards.where(counted, -math.inf),
-            "smallest": rewards.where(counted, math.inf),
+            "passes": as_array(batch.passed) & counted,
+            "largest": unless(rewards, counted, -math.inf),
+            "smallest": unless(rewards, counted, math.inf),
             "reward": masked_moments(rewards[:, None], counted[:, None]),
         }
         rows = OPEN_GROUP.pack(share, samples.device, (samples.count,))
@@ -260,7 +262,8 @@ class RewardSpec(BuiltinSpec):
 
     def _closed(self, table: Table, *, sliced: bool) -> Table:
         groups = groups_of(table)
-        fields = group_fields(groups, self.pass_k, largest=int(groups.moments[:, 0].max()))
+        with np.errstate(all="ignore"):
+            fields = group_fields(groups, self.pass_k, largest=int(groups.moments[:, 0].max()))
         layout = self.slice_layout if sliced else self.layout
-        rows = layout.pack(fields, torch.device("cpu"), (len(table),)).numpy()
+        rows = layout.row(fields, (len(table),))
         return Table(layout, rows, table.labels, table.codes, np.zeros_like(table.items))

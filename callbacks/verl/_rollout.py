@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlmetrics.callbacks.verl._pieces import Rows, as_mask, width_of
+
 PREFIX = "rlmetrics/"
 DEFAULT_AXIS = "data_source"
 _PER_TOKEN = (
@@ -23,7 +25,7 @@ class Rollout:
     """Each list and flat tensor has one entry per row.
 
     Attributes:
-        tokens: `[rows, length]` under verl's names, padded on the right.
+        tokens: Under verl's names: `[rows, length]` padded on the right, or a tensor for each row.
         response_lengths: With the tools' tokens.
         longest_response: The length at which verl cuts a response off.
         ends_episode: An episode may give several rows, which all carry its reward.
@@ -31,7 +33,7 @@ class Rollout:
         is_bypassed: `old_log_probs` is a copy of the sampler's, and not the trainer's own.
     """
 
-    tokens: dict[str, Tensor]
+    tokens: dict[str, Rows]
     prompt_lengths: Tensor
     response_lengths: Tensor
     longest_response: int
@@ -48,11 +50,8 @@ class Rollout:
     @property
     def in_response(self) -> Tensor:
         """The slots that hold a token, whether the model or a tool wrote it."""
-        lengths = self.response_lengths
-        return (
-            torch.arange(self.tokens["responses"].shape[1], device=lengths.device)
-            < lengths[:, None]
-        )
+        lengths, width = self.response_lengths, width_of(self.tokens["responses"])
+        return torch.arange(width, device=lengths.device) < lengths[:, None]
 
     @property
     def may_have_rejections(self) -> bool:
@@ -60,8 +59,9 @@ class Rollout:
         tokens = self.tokens
         if "loss_mask" in tokens or not tokens.keys() >= {"response_mask", "rollout_log_probs"}:
             return False
-        is_left_out = self.in_response & ~tokens["response_mask"].bool()
-        return bool((is_left_out & (tokens["rollout_log_probs"] < 0)).any())
+        is_left_out = self.in_response & ~as_mask(tokens["response_mask"])
+        rows = is_left_out.view(torch.uint8).amax(1).nonzero().flatten().tolist()
+        return any((tokens["rollout_log_probs"][i][is_left_out[i]] < 0).any() for i in rows)
 
 
 def from_queue(batch: Any, by: Sequence[str], config: Any, step: int) -> Rollout:
@@ -92,7 +92,7 @@ def from_queue(batch: Any, by: Sequence[str], config: Any, step: int) -> Rollout
     versions = [tag.get("min_global_steps") for tag in tags.values()]
     correction = config.algorithm.get("rollout_correction") or {}
     return Rollout(
-        tokens={name: _padded(data[name]) for name in _PER_TOKEN if name in data},
+        tokens={name: _rows(data[name]) for name in _PER_TOKEN if name in data},
         prompt_lengths=_lengths(data["prompts"]),
         response_lengths=_lengths(data["responses"]),
         longest_response=config.actor_rollout_ref.rollout.response_length,
@@ -193,8 +193,8 @@ def _lengths(rows: Tensor) -> Tensor:
     return rows.offsets().diff() if rows.is_nested else torch.full((len(rows),), rows.shape[1])  # type: ignore[attr-defined]
 
 
-def _padded(rows: Tensor) -> Tensor:
-    return rows.to_padded_tensor(0) if rows.is_nested else rows
+def _rows(column: Tensor) -> Rows:
+    return list(column.unbind()) if column.is_nested else column
 
 
 def _numeric(parts: Mapping[str, Sequence[Any]]) -> dict[str, list[float | None]]:

@@ -6,6 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from rlmetrics import RLTracker
+from rlmetrics.callbacks.verl._pieces import (
+    Piece,
+    as_mask,
+    count_per_row,
+    is_per_row,
+    pieces,
+    sum_per_row,
+    width_of,
+)
 from rlmetrics.callbacks.verl._rollout import Rollout
 
 _PHASES = {
@@ -14,6 +23,10 @@ _PHASES = {
     **dict.fromkeys(("old_log_prob", "ref", "values"), "logprobs"),
     **dict.fromkeys(("update_critic", "update_actor"), "training"),
     "update_weights": "weight_sync",
+}
+_MEASURED = {
+    *("responses", "old_log_probs", "rollout_log_probs", "ref_log_prob", "entropy"),
+    *("advantages", "returns", "values"),
 }
 _RANGE = ("mean", "min", "max")
 
@@ -37,26 +50,24 @@ def times_of(timers: Mapping[str, float], *, waits_for_rollouts: bool) -> dict[s
 def record_rollout(tracker: RLTracker, rollout: Rollout, pass_threshold: float) -> None:
     tokens, lengths, by = rollout.tokens, rollout.response_lengths, rollout.by
     # Rejection sampling takes tokens out of `response_mask`, and leaves `loss_mask` as it was.
-    trained = tokens.get("response_mask", rollout.in_response).bool()
-    generated = tokens.get("loss_mask", trained).bool()
+    trained = as_mask(tokens["response_mask"]) if "response_mask" in tokens else rollout.in_response
+    generated = as_mask(tokens["loss_mask"]) if "loss_mask" in tokens else trained
 
     tracker.record_tokens(
         prompt_lengths=rollout.prompt_lengths,
         generation_mask=generated,
-        env_lengths=lengths - generated.sum(1),
+        env_lengths=lengths - count_per_row(generated),
         truncated=lengths >= rollout.longest_response,
         by=by,
     )
     tracker.record("response_length", lengths, stats=("min", "max"))
     tracker.record("aborted_fraction", lengths == 0)
-    if "loss_mask" in tokens:
-        tracker.record("rejected_fraction", ~trained, generated)
     for name, values in rollout.counts.items():
         tracker.record(name, values, stats=_RANGE)
 
     is_rewarded = rollout.ends_episode & (lengths > 0)
     if (scores := tokens.get("token_level_scores", tokens.get("rm_scores"))) is not None:
-        rewards = scores.sum(1)
+        rewards = sum_per_row(scores)
         tracker.record_rewards(
             rewards,
             group_ids=rollout.groups,
@@ -66,9 +77,24 @@ def record_rollout(tracker: RLTracker, rollout: Rollout, pass_threshold: float) 
             by=by,
         )
     if "token_level_rewards" in tokens:
-        penalized = tokens["token_level_rewards"].sum(1)
+        penalized = sum_per_row(tokens["token_level_rewards"])
         tracker.record("penalized_reward", penalized, stats=_RANGE, sample_mask=is_rewarded)
 
+    # What does not fit together goes to the tracker whole, which says what is wrong.
+    widths = {width_of(tokens[name]) for name in _MEASURED & tokens.keys()} | {trained.shape[1]}
+    can_be_cut = len(widths) == 1 and is_per_row(rollout.lags, len(lengths))
+    for piece in pieces(generated | trained, whole=not can_be_cut):
+        _record_piece(tracker, rollout, piece, piece.cut(generated), piece.cut(trained))
+
+
+def _record_piece(
+    tracker: RLTracker, rollout: Rollout, piece: Piece, generated: Tensor, trained: Tensor
+) -> None:
+    """Record the per-token values of some rows."""
+    tokens = {name: piece.cut(rollout.tokens[name]) for name in _MEASURED & rollout.tokens.keys()}
+    by = {axis: piece.choose(labels) for axis, labels in rollout.by.items()}
+    if "loss_mask" in rollout.tokens:
+        tracker.record("rejected_fraction", ~trained, generated)
     old, sampled = tokens.get("old_log_probs"), tokens.get("rollout_log_probs")
     # In bypass mode, nothing here is the trainer's.
     trainer, entropy = (None, None) if rollout.is_bypassed else (old, tokens.get("entropy"))
@@ -79,11 +105,11 @@ def record_rollout(tracker: RLTracker, rollout: Rollout, pass_threshold: float) 
             generated,
             token_ids=tokens["responses"],
             trainer_entropy=entropy,
-            sample_ids=rollout.ids,
-            policy_lag=rollout.lags,
+            sample_ids=piece.choose(rollout.ids) or piece.rows,
+            policy_lag=piece.choose(rollout.lags),
             by=by,
         )
-        gaps = (trainer.exp() - sampled.exp()).abs()
+        gaps = (trainer.exp() - sampled.exp()).abs_()
         tracker.record("prob_abs_diff", gaps, generated, stats=("max", "std"))
     reference = None if old is None else tokens.get("ref_log_prob")
     if entropy is not None or reference is not None:
@@ -102,12 +128,12 @@ def record_samples(tracker: RLTracker, rollout: Rollout, tokenizer: Any) -> None
     scores = tokens.get("token_level_scores", tokens.get("rm_scores"))
     if scores is None or rollout.prompts is None:
         return
-    rewards = scores.sum(1)
+    rewards = sum_per_row(scores)
     order = rewards.argsort().tolist()
     rows = [order[0], order[len(order) // 2], order[-1], int(lengths.argmax())]
     tracker.record_samples(
         [tokenizer.decode(rollout.prompts[row]) for row in rows],
-        [tokenizer.decode(tokens["responses"][row, : lengths[row]]) for row in rows],
+        [tokenizer.decode(tokens["responses"][row][: lengths[row]]) for row in rows],
         rewards[rows],
         by={axis: [labels[row] for row in rows] for axis, labels in rollout.by.items()},
     )

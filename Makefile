@@ -2,9 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cuda
-# With ten seconds each to stop, these stay under eight minutes.
+# With ten seconds each to stop, these stay under ten minutes.
 GPU_TEST_SECONDS ?= 360
 GPU_DEMO_SECONDS ?= 90
+GPU_BENCH_SECONDS ?= 90
+# With the default allocator, the peers spend much of their time in page faults.
+ALLOCATOR ?= MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements/pins.txt
 # pip compiles on one core. Some packages hold files for other Pythons, which fail to compile.
@@ -41,18 +44,18 @@ test-gpu:
 	if [ $$tests = 77 ]; then exit 1; fi; \
 	limited $(GPU_DEMO_SECONDS) $(PYTHON) examples/grpo_lightning.py --steps 20 \
 		--log-dir logs/test_gpu; demo=$$?; \
-	echo "Exit codes on $$TEST_DEVICE: tests $$tests, demo $$demo (124 or 137: out of time)"; \
-	[ $$tests = 0 ] && [ $$demo = 0 ]
+	export PYTHONPATH="$$PYTHONPATH:build/peers"; \
+	limited $(GPU_BENCH_SECONDS) $(PYTHON) -m benchmarks.short $$TEST_DEVICE; bench=$$?; \
+	echo "Exit codes on $$TEST_DEVICE: tests $$tests, demo $$demo, benchmark $$bench (124 or 137: out of time)"; \
+	[ $$tests = 0 ] && [ $$demo = 0 ] && [ $$bench = 0 ]
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Without these settings, the peers spend most of their time in page faults.
 bench: $(VENV)/.dev build/peers
-	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 OMP_NUM_THREADS=1 PYTHONPATH=build/peers \
-		$(BIN)/python -m benchmarks $(ARGS)
+	$(ALLOCATOR) OMP_NUM_THREADS=1 PYTHONPATH=build/peers $(BIN)/python -m benchmarks $(ARGS)
 
 clean:
 	rm -rf $(VENV) build

@@ -1,6 +1,7 @@
 """Measure rlmetrics beside its peers, on one thread, and on CUDA when there is a GPU.
 
 Run it with `make bench`, which installs the peers and has the allocator keep freed memory.
+`make bench ALLOCATOR=` leaves the allocator as it is.
 """
 
 import argparse
@@ -10,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import callback, recording, reporting, shares, small_calls
+from benchmarks import callback, recording, releases, reporting, shares, small_calls
 from benchmarks.measure import quieten
 
 
@@ -25,12 +26,13 @@ def benchmarks(device: str) -> dict[str, list[Callable[[], None]]]:
         ],
         "logits": [lambda: recording.logits(device)],
         "scaling": [lambda: recording.scaling(device)],
-        "operators": [recording.operators],
         "calls": [
             lambda: small_calls.logprobs(device),
             lambda: small_calls.policy(device),
             small_calls.python_numbers,
         ],
+        "step": [lambda: releases.small_step(device)],
+        "verl": [releases.verl_adapter] * (device == "cpu"),
         "slices": [lambda: recording.slices(device)],
         "report": [lambda: reporting.two_ranks(device)] * has_two,
         "ranks": [reporting.many_ranks, lambda: reporting.many_ranks(slices=20, own_values=10)],
@@ -45,8 +47,8 @@ def main() -> None:
     known = list(benchmarks("cpu"))
     parser.add_argument("--only", nargs="+", choices=known, default=known)
     parts = parser.parse_args().only
-    if os.environ.get("MALLOC_MMAP_MAX_") != "0":
-        print("The allocator returns freed memory, so the peers look slower than they are.")
+    is_tuned = os.environ.get("MALLOC_MMAP_MAX_") == "0"
+    print("The allocator", "keeps freed memory." if is_tuned else "has its default settings.")
     quieten()
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
         name = torch.cuda.get_device_name() if device == "cuda" else platform.machine() + " CPU"

@@ -3,19 +3,22 @@
 import logging
 import statistics
 import time
+import tracemalloc
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def quieten() -> None:
-    """Use one thread, and keep Lightning's notices out of the table."""
+    """Use one thread, and keep notices and alarms out of the table."""
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
+    warnings.filterwarnings("ignore", "rlmetrics")  # the inputs are no healthy run
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -32,6 +35,24 @@ def medians(*works: Callable[[], object], rounds: int) -> list[float]:
     """Each work's median seconds. They take turns, so that a slow spell hits all alike."""
     times = [[seconds(work) for work in works] for _ in range(rounds + 2)][2:]
     return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
+    """The most memory that the work adds. On a CPU, that is torch's peak plus Python's."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        tracemalloc.start()
+        work()
+        of_python = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    recorded: Any = profiler.profiler
+    changes = [event for event in recorded.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return of_python + int(torch.tensor([event.nbytes() for event in changes]).cumsum(0).max())
 
 
 class _Counter(TorchDispatchMode):

@@ -59,6 +59,10 @@ def nemo_metrics(trainer: Tensor, sampler: Tensor, mask: Tensor) -> dict[str, fl
     }
 
 
+def has_verl() -> bool:
+    return any(importlib.metadata.distributions(name="verl"))
+
+
 def mismatch_peer() -> Callable[..., None]:
     verl = verl_metrics()
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 from torchmetrics.functional.regression import jensen_shannon_divergence
 
 import rlmetrics
-from benchmarks.measure import medians, operator_calls, show, show_speedup
+from benchmarks.measure import medians, peak_bytes, show, show_speedup
 from benchmarks.peers import mismatch_peer
 
 VOCABULARY = 49_152
@@ -86,41 +85,16 @@ def logits(device: str) -> None:
         trainer = torch.randn_like(sampler).mul_(0.05).add_(sampler)
         update = functools.partial(metric.update, trainer, sampler)
         if tokens == 512:
-            peer = functools.partial(_torchmetrics_jsd, trainer, sampler)
+            peer = functools.partial(torchmetrics_jsd, trainer, sampler)
             ours, theirs = medians(update, peer, rounds=9)
             show_speedup(f"`LogitDivergence`, 512 x {VOCABULARY:,}, gaps of 0.05", ours, theirs)
             other = torch.randn_like(sampler).mul_(3), sampler
-            works = (functools.partial(w, *other) for w in (metric.update, _torchmetrics_jsd))
+            works = (functools.partial(w, *other) for w in (metric.update, torchmetrics_jsd))
             ours, theirs = medians(*works, rounds=9)
             show_speedup("the same, unrelated logits", ours, theirs)
-        extra = _peak_bytes(update, device) / 1e6
+        extra = peak_bytes(update, device) / 1e6
         show(f"its extra memory, {tokens:,} tokens", f"{extra:.1f} MB")
 
 
-def _torchmetrics_jsd(trainer: Tensor, sampler: Tensor) -> Tensor:
+def torchmetrics_jsd(trainer: Tensor, sampler: Tensor) -> Tensor:
     return jensen_shannon_divergence(trainer.log_softmax(-1), sampler.log_softmax(-1), True)
-
-
-def _peak_bytes(work: Any, device: str) -> int:
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    recorded: Any = profiler.profiler
-    changes = [event for event in recorded.kineto_results.events() if event.name() == "[memory]"]
-    changes.sort(key=lambda event: event.start_ns())
-    return int(torch.tensor([event.nbytes() for event in changes]).cumsum(0).max())
-
-
-def operators() -> None:
-    """Meta tensors take the accelerator's path, so this counts the kernels a GPU would launch."""
-    for rows, length in ((64, 4096), (512, 8192)):
-        update = rlmetrics.LogprobMismatch().update
-        calls = operator_calls(functools.partial(update, **rollout(rows, length, "meta")))
-        show(f"operator calls on a GPU's path, eager, `[{rows}, {length}]`", str(calls))
-    logits = torch.empty(512, VOCABULARY, device="meta")
-    calls = operator_calls(functools.partial(rlmetrics.LogitDivergence().update, logits, logits))
-    show(f"the same for `LogitDivergence`, 512 x {VOCABULARY:,}", str(calls))

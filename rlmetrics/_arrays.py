@@ -16,11 +16,16 @@ AnyArray: TypeAlias = Any
 """A NumPy array on the host, or a tensor."""
 
 
+def fits_numpy(tensor: Tensor) -> bool:
+    """NumPy has neither bfloat16 nor the floats of one byte."""
+    return tensor.itemsize > 2 or tensor.dtype is torch.float16 or not tensor.is_floating_point()
+
+
 def as_array(tensor: Tensor) -> AnyArray:
     """View a CPU tensor as a NumPy array. A device's tensor is returned as it is."""
     if not tensor.is_cpu:
         return tensor
-    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy()
+    return (tensor if fits_numpy(tensor) else tensor.float()).numpy()
 
 
 def as_tensor(values: AnyArray) -> Tensor:

@@ -4,7 +4,6 @@ import itertools
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from rlmetrics._arrays import (
@@ -15,6 +14,7 @@ from rlmetrics._arrays import (
     bits_of,
     cast,
     fill,
+    fits_numpy,
     joined,
     stacked,
 )
@@ -93,6 +93,8 @@ class TokenFacts(NamedTuple):
 
 
 def _take(values: Tensor, slots: AnyArray) -> AnyArray:
-    if values.is_contiguous() and values.dtype is not torch.bfloat16:
+    is_float8 = values.itemsize == 1 and values.is_floating_point()  # `take` has no kernel for it
+    if (fits_numpy(values) and values.is_contiguous()) if values.is_cpu else not is_float8:
         return as_array(values).take(slots)
-    return as_array(values.take(as_tensor(slots)))  # NumPy would first copy all the values
+    at, length = as_tensor(slots), values.shape[1]  # NumPy would first copy all the values
+    return as_array(values[at // length, at % length])

@@ -86,3 +86,9 @@ def test_a_check_that_fails_has_not_passed():
 def test_groups_that_are_spread_over_workers_have_a_signal():
     by = {"worker": [f"w{row % 8}" for row in range(128)]}
     assert run(20, lambda _: {"rewards": passes(0.5), "by": by})[0].findings == ()
+
+
+def test_the_unluckiest_of_many_small_slices_is_no_collapse():
+    by = {"worker": [f"w{row % 64}" for row in range(128)]}
+    health, _ = run(100, lambda _: {"rewards": torch.rand(128).round(), "by": by}, seed=6)
+    assert not health.findings

@@ -1,5 +1,6 @@
 """The reward falls, or it holds while what it was meant to measure falls."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -34,8 +35,13 @@ def scale_of(series: Series, spread: float = 0.0) -> float:
     return max(series.high.mean - series.low.mean, spread, 2 * series.noise)
 
 
-def fall(series: Series, spread: float = 0.0, *, is_standing: bool = False) -> Change | None:
-    """Whether the latest rows lie far below the highest level, and beyond the series' own noise."""
+def fall(
+    series: Series, spread: float = 0.0, *, is_standing: bool = False, among: int = 1
+) -> Change | None:
+    """Whether the latest rows lie far below the highest level, and beyond the series' own noise.
+
+    Of `among` slices, chance takes one further out than it takes a single series.
+    """
     high, scale = series.high, scale_of(series, spread)
     if not high.rows:
         return None
@@ -47,7 +53,8 @@ def fall(series: Series, spread: float = 0.0, *, is_standing: bool = False) -> C
         # A bad row or two, as from a grader that timed out, is no fall.
         usual = max(series.values[-rows:]) if rows == SHORT_ROWS else series.median(rows)
         is_lasting = is_standing or high.mean - usual > (high.mean - after) / 2
-        if is_lasting and series.rows_since(high) > rows and -series.sigmas(high, rows) >= sigmas:
+        least = sigmas and math.sqrt(sigmas**2 + 2 * math.log(among))
+        if is_lasting and series.rows_since(high) > rows and -series.sigmas(high, rows) >= least:
             since, after = series.change(high.mean, after, series.rows_since(high))
             return Change(since, high.mean, after)
     return None
@@ -58,7 +65,10 @@ def reward_spread(rows: Rows) -> float:
 
 
 def _collapse(rows: Rows) -> Symptom | None:
-    found = fall(rows.series("reward"), reward_spread(rows), is_standing=bool(rows.alarm))
+    reward, spread = rows.series("reward"), reward_spread(rows)
+    found = fall(reward, spread, is_standing=bool(rows.alarm))
+    if found and rows.is_slice and not rows.alarm:
+        found = fall(reward, spread, among=len(rows.across("by_", "reward")))
     if not found or (not rows.alarm and _belongs_elsewhere(rows, found)):
         return None
     return symptom(f"The reward fell {from_to(found.before, found.after)}.", *found)

@@ -50,7 +50,10 @@ def tokens(rows: int, length: int) -> dict[str, torch.Tensor]:
 
 def write_long_run(folder: Path) -> None:
     """Record 100 steps with 64 slices and a fault in every tenth, and repeat their lines."""
-    tracker, by = RLTracker(log_dir=folder), {"worker": [f"w{row % 64}" for row in range(128)]}
+    tracker, by = (
+        RLTracker(log_dir=folder, on_alarm="ignore"),
+        {"worker": [f"w{row % 64}" for row in range(128)]},
+    )
     for step in range(100):
         batch = tokens(128, 16)
         batch["trainer_logprobs"] = batch["trainer_logprobs"].roll(int(step % 10 == 9), 1)
@@ -96,7 +99,6 @@ def write_dump(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="for temporary files")
-    _, imports = run("--version")
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name:
         folder, page = Path(name), Path(name, "report.html")
         write_long_run(folder)
@@ -106,6 +108,8 @@ def main() -> None:
             f"{STEPS:,} steps, {size:.0f} MB: {seconds:.0f} s, {page.stat().st_size / 1e6:.2f} MB"
         )
         print(f"Its charts are drawn after {seconds_to_open(page):.1f} s")
+        save_file(tokens(2, 64), tiny := folder / "tiny.safetensors")
+        _, imports = run("diagnose", tiny)
         for suffix in (".jsonl", ".safetensors", ".npz", ".pt"):
             write_dump(dump := folder / f"dump{suffix}")
             seconds, peak = run("diagnose", dump)

@@ -30,7 +30,7 @@ def never_traced(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class Compiled:
-    """Compiles a function of `[tiles, width]` tensors on first use, once for any count of tiles.
+    """Compiles a function of tensors on first use, once for any size of their first axis.
 
     Each set of `options`, and of tensors that are `None`, is compiled for by itself. If that fails,
     it warns once and runs the function eagerly. The caller turns autocast off.
@@ -66,7 +66,9 @@ class Compiled:
 
 
 def _as_input(tiles: Tensor) -> Tensor:
-    # A view or a tensor made outside inference_mode would each be compiled for separately.
-    tiles = (tiles if tiles.is_inference() else tiles.clone()).contiguous().detach()
+    """A view, or a tensor from outside inference mode, would be compiled for separately."""
+    tiles = tiles.contiguous()
+    place = tiles.untyped_storage(), tiles.storage_offset(), tiles.shape, tiles.stride()
+    tiles = tiles.new_empty(0).set_(*place)  # the same memory, without a copy
     torch._dynamo.mark_dynamic(tiles, 0)
     return tiles

@@ -1,8 +1,6 @@
 """The sums behind the mismatch's keys, in one pass over every selected token."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -170,7 +168,17 @@ def _block(
     )
 
 
-_compiled_block = Compiled(_block)
+def _block_of(
+    selected: Tensor, used: Tensor | None, *tiles: Any, **options: Any
+) -> tuple[Any, ...]:
+    """Compiled, this reads the used tiles where they lie, and copies none."""
+    trainer, sampler, *hints = (
+        x if x is None or used is None else x.index_select(0, used) for x in tiles
+    )
+    return _block(trainer, sampler, selected, *hints, **options)
+
+
+_compiled_block = Compiled(_block_of)
 
 
 class _Reduced(NamedTuple):
@@ -195,10 +203,8 @@ def mismatch_sums(
 ) -> MismatchSums:
     """Only slices need `with_draws`: the sample of tokens does not know whose they are."""
     places = None if facts.token_ids is None else token_places(facts.mask, samples)
-    run = functools.partial(
-        _compiled_block if compile else _block, gap_bounds=gap_bounds, with_draws=with_draws
-    )
-    reduced = (_reduce(block, facts, places, samples, run) for block in tiles.blocks)
+    options = {"gap_bounds": gap_bounds, "with_draws": with_draws}
+    reduced = (_reduce(block, facts, places, samples, options, compile) for block in tiles.blocks)
     sums, largest, js_counts, by_turn, local, checksums = map(list, zip(*reduced, strict=True))
     if samples.segments is None:
         shape = -1, tiles.rows, tiles.per_row
@@ -222,21 +228,27 @@ def _reduce(
     facts: TokenFacts,
     places: Tensor | None,
     samples: Samples,
-    run: Callable[..., tuple[Any, ...]],
+    options: dict[str, Any],
+    compile: bool,
 ) -> _Reduced:
-    def take(values: Tensor | None, dtype: torch.dtype) -> Any:
-        return None if values is None else tiles.take(values).to(dtype)
+    def cut(values: Tensor | None, dtype: torch.dtype) -> Any:
+        return None if values is None else tiles.cut(values).to(dtype)
 
     dtype, is_packed = working_dtype(facts.trainer, facts.sampler), samples.segments is not None
-    # Bytes convert to floats faster than bools, and compiled code reads both slowly.
-    floats = facts.trainer, facts.sampler, facts.mask.view(torch.uint8), facts.entropy
+    used = tiles.used
+    if compile and used is None and facts.mask.is_cpu:  # so that one compilation serves both
+        used = torch.arange(tiles.size, device="cpu")
     block = _Block(
-        *run(
-            *(take(values, dtype) for values in floats),
-            take(facts.token_ids, torch.int64),
-            take(places, torch.int32),
+        *(_compiled_block if compile else _block_of)(
+            # Bytes convert to floats faster than bools, and compiled code reads both slowly.
+            tiles.take(facts.mask.view(torch.uint8)).to(dtype),
+            used,
+            *(cut(values, dtype) for values in (facts.trainer, facts.sampler, facts.entropy)),
+            cut(facts.token_ids, torch.int64),
+            cut(places, torch.int32),
             is_packed=is_packed,
             per_token=is_packed or facts.turns is not None,
+            **options,
         )
     )
     js_counts, per_turn = count_js_bins(js_bin(block.js)), None

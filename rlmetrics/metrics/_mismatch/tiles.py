@@ -27,12 +27,16 @@ class TileBlock(NamedTuple):
     used: Tensor | None = None  # the tiles that are not skipped, if any is
 
     def take(self, values: Tensor) -> Tensor:
-        """Return this block's `[tiles, width]` of the values, with zeros after each row's end."""
+        """Return the tiles that are not skipped."""
+        tiles = self.cut(values)
+        return tiles if self.used is None else tiles.index_select(0, self.used)
+
+    def cut(self, values: Tensor) -> Tensor:
+        """Return all this block's `[tiles, width]`, with zeros after each row's end."""
         values = values[self.at]
         if padding := -values.shape[1] % self.width:
             values = torch.nn.functional.pad(values, (0, padding))
-        tiles = values.reshape(-1, self.width)
-        return tiles if self.used is None else tiles.index_select(0, self.used)
+        return values.reshape(-1, self.width)
 
 
 class Tiles:

@@ -37,10 +37,18 @@ def token_places(mask: Tensor, samples: Samples) -> Tensor:
     return samples.running_count(mask)
 
 
-def hash_terms(token_ids: Tensor, places: Tensor, selected: Tensor) -> Tensor:
-    """Each token's int32 share of a checksum of its sample's ids in their order."""
-    mixed = token_ids.int().add(places, alpha=0x3C6EF372).mul_(0x2C1B3C6D)  # these wrap
-    return mixed.bitwise_xor_(mixed >> 15).mul_(0x297A2D39).mul_(selected.int())
+def hash_terms(contents: AnyArray, places: AnyArray, selected: AnyArray) -> AnyArray:
+    """Each token's int32 share of a checksum of its sample's contents in their order.
+
+    The contents are the token ids, or without those the bits of the log-probs. Ids are better,
+    since an engine's log-probs may differ between copies.
+    """
+    mixed = add_times(cast(contents, "int32"), places, 0x3C6EF372)  # all these products wrap
+    mixed *= 0x2C1B3C6D
+    mixed ^= mixed >> 15
+    mixed *= 0x297A2D39
+    mixed *= cast(selected, "int32")
+    return mixed
 
 
 def tally_hashes(hashes: AnyArray, counts: AnyArray) -> AnyArray:

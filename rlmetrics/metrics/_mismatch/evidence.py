@@ -23,8 +23,7 @@ def keep_evidence(
     windows = place_windows(facts, centres, samples, first_slots)
     of_sample, of_worst, of_windows = facts.read(sampled, worst.slot, windows.slots)
     return {
-        # Ids tell copies best, since an engine's log-probs may differ between them.
-        HASHES.name: tally_hashes(hashes[-1], counts),
+        HASHES.name: tally_hashes(hashes[1], counts),
         "token_sample": sample_entries(keys, of_sample),
         "worst_tokens": worst_entries(worst, of_worst, first_slots),
         "excerpts": excerpt_entries(centres, windows, of_windows),

@@ -9,6 +9,7 @@ from torch import Tensor
 from rlmetrics._arrays import (
     AnyArray,
     as_array,
+    as_tensor,
     at_least,
     at_most,
     cast,
@@ -50,7 +51,9 @@ class MismatchSums(NamedTuple):
     per_sample: dict[str, AnyArray]
     per_turn: dict[str, AnyArray]
     largest_per_tile: AnyArray
-    checksums: AnyArray  # [1 or 2, samples]: of the log-probs, and of the ids if there are any
+    checksums: (
+        AnyArray  # [2, samples]: the first chooses the diagnosis's tokens, the second finds copies
+    )
 
 
 class _Block(NamedTuple):
@@ -202,7 +205,7 @@ def mismatch_sums(
     compile: bool,
 ) -> MismatchSums:
     """Only slices need `with_draws`: the sample of tokens does not know whose they are."""
-    places = None if facts.token_ids is None else token_places(facts.mask, samples)
+    places = token_places(facts.mask, samples)
     options = {"gap_bounds": gap_bounds, "with_draws": with_draws}
     reduced = (_reduce(block, facts, places, samples, options, compile) for block in tiles.blocks)
     sums, largest, js_counts, by_turn, local, checksums = map(list, zip(*reduced, strict=True))
@@ -226,7 +229,7 @@ def mismatch_sums(
 def _reduce(
     tiles: TileBlock,
     facts: TokenFacts,
-    places: Tensor | None,
+    places: Tensor,
     samples: Samples,
     options: dict[str, Any],
     compile: bool,
@@ -238,14 +241,15 @@ def _reduce(
     used = tiles.used
     if compile and used is None and facts.mask.is_cpu:  # so that one compilation serves both
         used = torch.arange(tiles.size, device="cpu")
+    # Bytes convert to floats faster than bools, and compiled code reads both slowly.
+    selected = tiles.take(facts.mask.view(torch.uint8))
     block = _Block(
         *(_compiled_block if compile else _block_of)(
-            # Bytes convert to floats faster than bools, and compiled code reads both slowly.
-            tiles.take(facts.mask.view(torch.uint8)).to(dtype),
+            selected.to(dtype),
             used,
             *(cut(values, dtype) for values in (facts.trainer, facts.sampler, facts.entropy)),
             cut(facts.token_ids, torch.int64),
-            cut(places, torch.int32),
+            None if facts.token_ids is None else tiles.cut(places),
             is_packed=is_packed,
             per_token=is_packed or facts.turns is not None,
             **options,
@@ -253,18 +257,20 @@ def _reduce(
     )
     js_counts, per_turn = count_js_bins(js_bin(block.js)), None
     terms, bits = block.local, block.magnitudes.view(torch.int32)
-    hashes = [] if block.hashes is None else [block.hashes]
+    if (hashes := block.hashes) is None:
+        shares = hash_terms(*map(as_array, (bits, tiles.take(places), selected)))
+        hashes = as_tensor(shares if is_packed else shares.sum(-1, dtype=shares.dtype))
     if facts.turns is not None:
         per_turn = as_array(_sum_by_turn(terms[: len(SLICED)], tiles.take(facts.turns)))
     if samples.segments is None:
         terms = terms if facts.turns is None else terms.sum(-1)
         narrow = joined([as_array(terms), *(as_array(x)[None] for x in block.entropies)])
         local = joined([cast(narrow, "float64"), as_array(block.gaps)[None]])
-        checksums = stacked([as_array(x) for x in (bits.sum(-1, dtype=torch.int32), *hashes)])
+        checksums = stacked([as_array(x) for x in (bits.sum(-1, dtype=torch.int32), hashes)])
     else:
-        others = (x[None] for x in (*block.entropies, block.gaps, bits, *hashes))
+        others = (x[None] for x in (*block.entropies, block.gaps, bits, hashes))
         by_sample = sum_by_segment([terms, *others], tiles.take(samples.segments), samples.count)
-        local, checksums = by_sample[: -1 - len(hashes)], by_sample[-1 - len(hashes) :]
+        local, checksums = by_sample[:-2], by_sample[-2:]
     small = (as_array(x) for x in (block.sums, block.largest_gap, js_counts))
     return _Reduced(*small, per_turn, local, checksums)  # type: ignore[call-arg]
 

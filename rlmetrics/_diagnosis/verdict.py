@@ -61,6 +61,17 @@ def diagnose_evidence(
         warn: Called with a topic and a message when one of `detectors` fails. By default, that
             is a Python warning.
     """
+    with np.errstate(under="ignore"):  # tiny probabilities are 0, even if the user's NumPy raises
+        return _diagnose(evidence, kl_bands, remembered, detectors, warn or _warn)
+
+
+def _diagnose(
+    evidence: Evidence,
+    kl_bands: Sequence[float],
+    remembered: Observation | None,
+    detectors: Sequence[Detector],
+    warn: Warn,
+) -> Diagnosis:
     keys = evidence.keys
     count, invalid = keys["compared_tokens"], keys["invalid_logprob_tokens"]
     numbers: dict[str, float] = {"compared_tokens": int(count), "invalid_logprob_tokens": invalid}
@@ -113,7 +124,7 @@ def diagnose_evidence(
         findings = _with_note(findings, _LOW_ENTROPY if is_too_low else _ENTROPY_OF_MORE)
     if measured.are_unfit(evidence.totals):
         findings = _with_note(findings, measured.UNFIT)
-    for detector, each in run_detectors(detectors, tokens, keys, warn or _warn):
+    for detector, each in run_detectors(detectors, tokens, keys, warn):
         message = f"{each.text} {totals} {detector.advice}".rstrip()
         findings = [finding for finding in findings if finding.severity != "ok"]
         findings.append(Finding(each.cause, detector.severity, message, each.where, each.estimate))

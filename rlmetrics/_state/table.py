@@ -90,7 +90,9 @@ class Table:
         if len(self) <= 1:
             return Table(self.layout, self.rows, labels, codes, self.items)
         if len(labels) == 1 and not self.items.any():
-            return Table.single(self.layout, self.layout.merge(self.rows, peers=peers), labels[0])
+            with np.errstate(all="ignore"):
+                row = self.layout.merge(self.rows, peers=peers)
+            return Table.single(self.layout, row, labels[0])
         items, item_index = _number(self.items) if self.items.any() else (_ZERO, 0)
         keys, index = _number(codes * len(items) + item_index)
         if len(keys) == len(self):  # nothing merges

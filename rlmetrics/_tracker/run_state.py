@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from rlmetrics import _validate
 from rlmetrics._diagnosis.history import History
 from rlmetrics._diagnosis.result import SEVERITIES
@@ -161,7 +163,7 @@ class RunState:
         Whatever interrupts this, each call counts once: the step either stays open, or has
         counted on every rank.
         """
-        with self.training.ending:
+        with self.training.ending, np.errstate(under="ignore"):  # the user's may be "raise"
             return self._end_step(seconds)
 
     def _end_step(self, seconds: float | None) -> Logs:

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from rlmetrics import JSDivergence, LogprobMismatch
+import rlmetrics
+from rlmetrics import JSDivergence, LogprobMismatch, RLTracker
 from rlmetrics._diagnosis import histograms
 from tests.support import reference
 from tests.support.data import arguments, assert_same, computed, numbers, rollout, take
@@ -182,3 +183,23 @@ def test_skipping_empty_tiles_changes_nothing(length):
 def test_the_gpus_way_of_counting_bins_gives_the_same_counts():
     bins = histograms.js_bin(torch.cat([torch.zeros(3), (9 * torch.rand(999) - 1).exp()]))
     assert histograms._count_by_scatter(bins.long()).equal(histograms.count_js_bins(bins))
+
+
+@pytest.mark.parametrize("shape", [(4096, 50), (20_000, 8)])
+def test_rounded_or_reordered_logprobs_are_no_copies(shape):
+    torch.manual_seed(0)
+    sampler = -torch.rand(shape)
+    sampler[1] = sampler[0].flip(0)
+    found = computed(LogprobMismatch(), (1.01 * sampler).bfloat16(), sampler.bfloat16())
+    assert found["duplicate_sample_fraction"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:rlmetrics")
+def test_underflow_is_no_error_where_the_users_numpy_raises():
+    sampler, tracker = -3 * torch.rand(16, 300), RLTracker()
+    sampler[0] -= 800
+    with np.errstate(all="raise"):
+        for _ in range(2):
+            tracker.record_logprobs(1.01 * sampler, sampler)
+        assert tracker.step()["train/compared_tokens"] == 2 * sampler.numel()
+        assert rlmetrics.diagnose(1.01 * sampler, sampler).cause == tracker.diagnose().cause

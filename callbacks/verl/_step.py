@@ -109,7 +109,7 @@ def _record_piece(
             policy_lag=piece.choose(rollout.lags),
             by=by,
         )
-        gaps = (trainer.exp() - sampled.exp()).abs_()
+        gaps = (_probabilities(trainer) - _probabilities(sampled)).abs_()
         tracker.record("prob_abs_diff", gaps, generated, stats=("max", "std"))
     reference = None if old is None else tokens.get("ref_log_prob")
     if entropy is not None or reference is not None:
@@ -137,6 +137,11 @@ def record_samples(tracker: RLTracker, rollout: Rollout, tokenizer: Any) -> None
         rewards[rows],
         by={axis: [labels[row] for row in rows] for axis, labels in rollout.by.items()},
     )
+
+
+def _probabilities(logprobs: Tensor) -> Tensor:
+    """Half precision would round them by more than they differ."""
+    return (logprobs.float() if logprobs.itemsize < 4 else logprobs).exp()
 
 
 def _passed(rollout: Rollout, by_reward: Tensor) -> list[bool]:

@@ -78,3 +78,12 @@ def test_a_large_batch_still_refuses_what_does_not_fit(monkeypatch):
     data.batch["ref_log_prob"] = data.batch["ref_log_prob"][:, :-1]
     with pytest.raises(ValueError, match="ref_logprobs"):
         compute_metrics(data)
+
+
+def test_probabilities_in_bfloat16_are_subtracted_in_float32():
+    data = batch(0)
+    old = data.batch["old_log_probs"] = data.batch["old_log_probs"].bfloat16()
+    sampled = data.batch["rollout_log_probs"] = old.float() - 1e-3 * torch.rand(ROWS, WIDTH)
+    gaps = (old.double().exp() - sampled.double().exp())[data.batch["loss_mask"] > 0]
+    found = compute_metrics(data)["rlmetrics/prob_abs_diff_max"]
+    assert found == pytest.approx(gaps.max().item(), rel=1e-3)

@@ -9,20 +9,23 @@ import torch
 
 import rlmetrics
 from benchmarks import peers
-from benchmarks.measure import medians, peak_bytes, quieten, show
+from benchmarks.measure import medians, peak_bytes, quieten
 from benchmarks.recording import VOCABULARY, rollout, torchmetrics_jsd, with_hints
 
 
-def compare(work: str, ours: Callable[[], object], peer: Callable[[], object], device: str) -> None:
+def compare(work: str, ours: Callable[[], object], peer: Callable[[], object], device: str) -> str:
     times = medians(ours, peer, rounds=7)
     sizes = [peak_bytes(each, device) / 2**20 for each in (ours, peer)]
     cells = (f"{t * 1e3:.3g} ms, {size:.0f} MiB" for t, size in zip(times, sizes, strict=True))
-    show(work, " | ".join([*cells, f"{times[1] / times[0]:.2f}x"]))
+    return f"| {work} | {' | '.join(cells)} | {times[1] / times[0]:.2f}x |"
 
 
-def mismatch(calls: int, rows: int, length: int, device: str) -> None:
+def mismatch(calls: int, rows: int, length: int, device: str, *, packed: bool = False) -> str:
     inputs, tracker = with_hints(rollout(rows, length, device)), rlmetrics.RLTracker()
     both = peers.mismatch_peer() if peers.has_verl() else None
+    if packed:
+        inputs = {n: x.reshape(1, -1) if x.shape[1:] == (length,) else x for n, x in inputs.items()}
+        inputs["cu_seqlens"] = torch.arange(rows + 1, device=device) * length
 
     def ours() -> None:
         for _ in range(calls):
@@ -34,17 +37,35 @@ def mismatch(calls: int, rows: int, length: int, device: str) -> None:
         for _ in range(calls):
             (both or peers.nemo_metrics)(*sides)
 
-    compare(f"{calls} x `record_logprobs` on `[{rows}, {length}]`, and `step`", ours, peer, device)
+    work = f"{calls} x `record_logprobs` on `[{rows}, {length}]`{', packed' * packed}, and `step`"
+    return compare(work, ours, peer, device)
 
 
-def logits(device: str) -> None:
+def whole_step(device: str) -> str:
+    given, tracker = with_hints(rollout(128, 8192, device)), rlmetrics.RLTracker()
+    old, mask = given["trainer_logprobs"], given["mask"]
+    new, rewards = 1.01 * old, torch.rand(128, device=device)
+
+    def step() -> None:
+        tracker.record_tokens(prompt_mask=given["prompt_mask"], generation_mask=mask)
+        tracker.record_logprobs(**given)
+        tracker.record_policy(logprobs=new, old_logprobs=old, advantages=rewards, mask=mask)
+        tracker.record_rewards(rewards, group_size=8)
+        tracker.step()
+
+    (time,), size = medians(step, rounds=7), peak_bytes(step, device) / 2**20
+    work = "A step of tokens, log-probs, policy and rewards on `[128, 8192]`"
+    return f"| {work} | {time * 1e3:.3g} ms, {size:.0f} MiB | | |"
+
+
+def logits(device: str) -> str:
     sampler = torch.randn(256, VOCABULARY, device=device).mul_(3)
     sides = torch.randn_like(sampler).mul_(0.05).add_(sampler), sampler
     ours, peer = (
         functools.partial(work, *sides)
         for work in (rlmetrics.LogitDivergence().update, torchmetrics_jsd)
     )
-    compare(f"`LogitDivergence` on `[256, {VOCABULARY}]`", ours, peer, device)
+    return compare(f"`LogitDivergence` on `[256, {VOCABULARY}]`", ours, peer, device)
 
 
 def main() -> None:
@@ -54,12 +75,17 @@ def main() -> None:
     quieten()
     torch.manual_seed(0)
     name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    keys = "verl's and NeMo RL's keys" if peers.has_verl() else "NeMo RL's five keys alone"
-    print(f"{name}, torch {torch.__version__}. The peers: {keys}, and torchmetrics' JSD.\n")
+    shapes = (1, 128, 8192), (1, 512, 8192), (64, 1, 2048)
+    rows = [mismatch(*shape, device) for shape in shapes]
+    rows += [mismatch(1, 128, 8192, device, packed=True), logits(device), whole_step(device)]
+    print(f"\n{name}, torch {torch.__version__}\n")
     print("| Work | Ours | Peer | Speed-up |\n|---|---|---|---|")
-    for calls, rows, length in ((1, 128, 8192), (1, 512, 8192), (64, 1, 2048)):
-        mismatch(calls, rows, length, device)
-    logits(device)
+    print(*rows, sep="\n")
+    if not peers.has_verl():
+        print(
+            "\nThe peer of `record_logprobs` is NeMo RL's five keys alone. The manual's ratios "
+            "also count verl's keys; `make build/peers` adds those."
+        )
 
 
 if __name__ == "__main__":

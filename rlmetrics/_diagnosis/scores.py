@@ -31,5 +31,6 @@ def rank_sigmas(values: Array, chosen: Array) -> float:
 
 def shortfall(ratios: Array) -> tuple[float, float]:
     """How far the ratios' mean lies below 1, and its z-score."""
-    cut = 1 - float(ratios.mean())
-    return cut, cut * math.sqrt(len(ratios)) / max(float(ratios.std()), 1e-9)
+    cut = 1 - float(ratios.sum() / len(ratios))
+    spread = math.sqrt(squared_deviation(ratios) / len(ratios))
+    return cut, cut * math.sqrt(len(ratios)) / max(spread, 1e-9)

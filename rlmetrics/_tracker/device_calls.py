@@ -5,6 +5,7 @@ values could be wrong is either checked per call when they are joined, or not he
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -74,6 +75,8 @@ def _column(name: Any, value: Any, count: int, device: torch.device) -> Any:
     if name in _MASKS:
         fits = value.ndim == 2 and len(value) == count
         return value if fits and 0 < value.numel() <= small_calls.MAX_SLOTS else None
+    if name == "weight":
+        return value[None] if count == 1 and not value.ndim and value.dtype != torch.bool else None
     if not value.ndim and (is_label or name == "values"):
         value = value.expand(count)
     elif value.shape == (count, 1) and is_number and name != "values":
@@ -97,6 +100,8 @@ def join(calls: Sequence[SmallCall]) -> tuple[dict[Any, Any], dict[str, Tensor]]
             is_bad[name], columns[name] = is_not_binary(column).any(1), column.bool()
         elif name in _LENGTHS and type(column) is not list:
             is_bad[name] = column < 0
+        elif name == "weight":
+            is_bad[name] = ~((column >= 0) & (column < math.inf))
     if not is_bad:
         return columns, {}
     counts = [call.count for call in calls]

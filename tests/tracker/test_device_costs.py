@@ -15,6 +15,10 @@ def own_value(n):
     return "record", {"name": "x", "values": torch.rand(())}
 
 
+def weighted(n):
+    return "record", {"name": "x", "values": torch.rand(()), "weight": torch.randint(9, ())}
+
+
 def tokens(n):
     masks = (torch.arange(size) < torch.randint(1, size, (8, 1)) for size in (32, 64))
     return "record_tokens", dict(
@@ -66,7 +70,14 @@ def run(calls, device=None, **settings):
 
 @pytest.mark.parametrize(
     "make,launches",
-    [(own_value, 4), (tokens, 15), (lengths, 15), (rewards, 15), (adjacent_groups, 15)],
+    [
+        (own_value, 4),
+        (weighted, 5),
+        (tokens, 15),
+        (lengths, 15),
+        (rewards, 15),
+        (adjacent_groups, 15),
+    ],
 )
 @pytest.mark.parametrize("count", [64, 640])
 def test_small_calls_are_joined_and_give_the_cpus_values(make, launches, count):
@@ -88,13 +99,15 @@ def test_a_mean_agrees_with_float64_and_the_caller_may_overwrite_its_tensor():
         assert tracker.step()["train/x"] == pytest.approx(values.double().mean().item(), rel=1e-14)
 
 
-@pytest.mark.parametrize("make,name", [(tokens, "generation_mask"), (lengths, "prompt_lengths")])
+@pytest.mark.parametrize(
+    "make,name", [(tokens, "generation_mask"), (lengths, "prompt_lengths"), (weighted, "weight")]
+)
 @pytest.mark.parametrize("bad", [0, 3])
 def test_a_bad_call_among_joined_ones_costs_only_itself(make, name, bad):
     torch.manual_seed(0)
     calls = [make(n) for n in range(6)]
     expected, _ = run(calls[:bad] + calls[bad + 1 :])
-    calls[bad][1][name][:] = -2
+    calls[bad][1][name][...] = -2
     with simulated_device() as device, pytest.warns(UserWarning, match=name):
         found, _ = run(calls, device, on_bad_input="warn")
     assert found == pytest.approx(expected | {"train/refused_calls": 1})

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from rlmetrics import Health, RLTracker
 from rlmetrics.callbacks.trl._columns import Columns
@@ -18,7 +19,7 @@ from rlmetrics.extend import Run
 try:
     from transformers import TrainerCallback
 
-    from rlmetrics.callbacks.trl._hooks import check_attributes, check_hooks, check_order
+    from rlmetrics.callbacks.trl._hooks import check_attributes, check_hooks, check_order, stop_ids
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"rlmetrics.callbacks.trl needs TRL, and {error.name!r} is missing: `pip install trl`."
@@ -67,7 +68,7 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
     def __init__(
         self, *args: Any, rlmetrics_settings: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        self._rl_has_tools = check_hooks(type(self), RLMetricsMixin)
+        self._rl_generated_names = check_hooks(type(self), RLMetricsMixin)
         settings = {"prefix": "rlmetrics/train/", **(rlmetrics_settings or {})}
         settings["rename"] = {**_BLIND_KEYS, **(settings.get("rename") or {})}
         settings["by"] = () if settings.get("by") is None else settings["by"]
@@ -78,6 +79,7 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         self._rl_evaluating = False
         self._rl_unscored_batches = 0
         self._rl_scores: list[_Scores] | None = None
+        self._rl_sampler_logprobs: list[list[float]] | None = None
         super().__init__(*args, **kwargs)
         check_attributes(self)
         self._rl_run.configure(ranks=self.accelerator.num_processes)
@@ -144,6 +146,11 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         # Without its inner phases, generation and reward, this hook is mostly scoring.
         with self._rl_run.phase("logprobs"), self._rl_keeping_scores() as scores:
             batch = super()._generate_and_score_completions(inputs, *args, **kwargs)
+        rows, self._rl_sampler_logprobs = self._rl_sampler_logprobs, None
+        if rows is not None:  # TRL 0.24 leaves the sampler's log-probs out of its batch
+            with self._rl_run.guard("reading the sampler's log-probs"):
+                padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+                batch["sampling_per_token_logps"] = padded.to(batch["completion_ids"].device)
         if self._rl_is_training and batch.get("sampling_per_token_logps") is not None:
             if (old := batch.get("old_per_token_logps")) is not None:
                 with self._rl_run.guard("comparing the log-probs"):
@@ -164,9 +171,9 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         if self._rl_is_training:
             # Counted here, because `mask_truncated_completions` later zeroes whole rows of masks.
             with self._rl_run.guard("counting the rollout's tokens"):
-                prompts, completions = generated[:2]
-                tool_masks = generated[2] if self._rl_has_tools else None
-                self._rl_count_tokens(prompts, completions, tool_masks)
+                named = dict(zip(self._rl_generated_names, generated, strict=False))
+                self._rl_sampler_logprobs = named.get("logprobs")
+                self._rl_count_tokens(generated[0], generated[1], named.get("tool_mask"))
         return generated
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
@@ -213,7 +220,7 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
     def _rl_count_tokens(self, prompts: Any, completions: Any, tool_masks: Any) -> None:
         lengths = [len(ids) for ids in completions]
         written = lengths if tool_masks is None else [sum(mask) for mask in tool_masks]
-        stops = {*self.eos_token_ids, self._tokenizer.pad_token_id}
+        stops = stop_ids(self)
         self.rl_tracker.record_tokens(
             prompt_lengths=[len(ids) for ids in prompts],
             generation_lengths=written if tool_masks is None else None,

@@ -25,20 +25,22 @@ _TRAINERS = {
     "GRPOTrainer": ["prompt_ids", "completion_ids", "tool_mask"],
     "RLOOTrainer": ["prompt_ids", "completion_ids"],
 }
-_ATTRIBUTES = (
-    "eos_token_ids",
-    "reward_weights",
-    "reward_func_names",
-    "num_generations",
-    "_tokenizer",
-    "_signature_columns",
-)
+# All that `GRPOTrainer._generate` returns in TRL 0.24, which has no tools.
+_RETURNED_IN_0_24 = [
+    "prompt_ids",
+    "completion_ids",
+    "total_completion_tokens",
+    "logprobs",
+    "forward_kwargs",
+]
+_ATTRIBUTES = ("reward_weights", "reward_func_names", "num_generations", "_signature_columns")
 
 
 def _incompatible(problem: str) -> RuntimeError:
     return RuntimeError(
         f"RLMetricsMixin does not work with this trainer under TRL {trl.__version__}: {problem}. "
-        "It is tested with TRL 1.20. Install that, or record with an `RLTracker` of your own."
+        "It is tested with TRL 1.20 and 0.24. Install one of those, or "
+        "record with an `RLTracker` of your own."
     )
 
 
@@ -59,8 +61,8 @@ def check_order(trainer_class: type, mixin: type) -> None:
         )
 
 
-def check_hooks(trainer_class: type, mixin: type) -> bool:
-    """Return whether the trainer's `_generate` gives tool masks."""
+def check_hooks(trainer_class: type, mixin: type) -> list[str]:
+    """Return the names of the first things that the trainer's `_generate` returns."""
     order = trainer_class.__mro__
     bases = order[order.index(mixin) + 1 :]
     trl_class: Any = _supported_among(bases)
@@ -81,15 +83,28 @@ def check_hooks(trainer_class: type, mixin: type) -> bool:
         if names[: len(expected)] != expected and not passes_through:
             raise _incompatible(f"`{name}` takes {names}, which does not start with {expected}")
     returned, expected_first = _returned_names(trl_class._generate), _TRAINERS[trl_class.__name__]
+    if returned == _RETURNED_IN_0_24:
+        return returned
     if returned and returned[: len(expected_first)] != expected_first:
         raise _incompatible(f"`_generate` returns {returned}, not {expected_first} first")
-    return "tool_mask" in expected_first
+    return expected_first
 
 
 def check_attributes(trainer: Any) -> None:
     for name in _ATTRIBUTES:
         if not hasattr(trainer, name):
             raise _incompatible(f"it has no attribute `{name}`")
+    stop_ids(trainer)
+
+
+def stop_ids(trainer: Any) -> set[int]:
+    """The ids that end a completion which was not cut off, as TRL itself tells truncation."""
+    try:
+        if hasattr(trainer, "eos_token_ids"):
+            return {*trainer.eos_token_ids, trainer._tokenizer.pad_token_id}
+        return {trainer.eos_token_id, trainer.pad_token_id}  # TRL 0.24
+    except AttributeError as error:
+        raise _incompatible(f"it has no attribute `{error.name}`") from None
 
 
 def _returned_names(function: Any) -> list[str]:

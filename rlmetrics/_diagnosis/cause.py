@@ -42,6 +42,8 @@ class Cause:
         min_severity: A larger KL may raise it. A cause with `"ok"` is no fault.
         headline: The cause in one line, for a reader who has never used the library.
         needs: Each optional argument without which it cannot be found, and what that is for.
+        rule, origin: What the gaps look like, and what usually lies behind that. The manual's page
+            of causes is generated from these.
     """
 
     name: str
@@ -50,6 +52,8 @@ class Cause:
     advice: str
     min_severity: Severity = "error"
     needs: Mapping[str, str] = field(default_factory=dict)
+    rule: str = ""
+    origin: str = ""
 
     def observed(self, text: str, evidence: Numbers | None = None, **more: Any) -> Observation:
         return Observation(self.name, text, evidence or {}, **more)

@@ -81,7 +81,7 @@ class Diagnosis:
     """Why sampler and trainer disagree. `cause`, `severity` and `message` are the first finding's.
 
     Attributes:
-        cause: The name of the cause; one of docs/diagnosis.md, or a detector's.
+        cause: The name of the cause; a built-in one, or a detector's.
         severity: A named fault is never `"ok"`. `noise`, `stale` and `unknown` are graded by KL.
         evidence: The numbers behind the verdict. Beyond `compared_tokens` and `gen_kl_error`,
             their names depend on the cause, and are meant for reading.

@@ -129,6 +129,21 @@ class Check:
                 raise TypeError(f"A check's `{name}` must be a string, not {value!r}.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class BuiltinCheck(Check):
+    """One of the library's checks. The manual's page of causes is generated from these.
+
+    Attributes:
+        rule: When the alarm is raised.
+        why: Why the problem matters.
+        mute_if: When the alarm is a false one, as the end of "Mute it if ...".
+    """
+
+    rule: str
+    why: str
+    mute_if: str
+
+
 def symptom(text: str, since: int, before: float | None, after: float, **more: Any) -> Symptom:
     """The result of a built-in test. `before` is `None` where no earlier level is known."""
     estimate = {"after": after} if before is None else {"before": before, "after": after}

@@ -15,6 +15,11 @@ DRIFT = Cause(
     headline="The sampler falls ever further behind the trainer",
     advice="Check that weights and adapters reach the sampler, and that its prefix cache is "
     "cleared after each update (vLLM's `reset_prefix_cache`, SGLang's `flush_cache`).",
+    rule="At the same lag, the gap climbs for six steps, to four times its earlier size. A "
+    "steady climb to six times also counts, however slow. The finding gives "
+    "`since_step`.",
+    origin="Weights that do not reach the sampler. A warm-up of the learning rate can look "
+    "the same.",
 )
 
 MIN_BASELINE_STEPS = 3  # one or two may be the first steps, in which both sides are equal

@@ -11,6 +11,8 @@ GREEDY = Cause(
     advice="Sample at a temperature above 0 and a top-k other than 1, which is CTranslate2's "
     "default `sampling_topk`; transformers needs `do_sample=True`. Zero padding inside the mask, "
     "in place of the sampler's log-probs, looks the same.",
+    rule="The sampler is certain of its tokens, and the trainer is not.",
+    origin="A temperature of 0, or a top-k of 1.",
 )
 
 MIN_INFORMATIVE_TOKENS = 12  # a converged policy is rightly certain of all the others

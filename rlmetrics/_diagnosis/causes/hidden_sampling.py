@@ -20,6 +20,9 @@ HIDDEN_SAMPLING = Cause(
     "Sample with `temperature=1`, `top_p=1`, `top_k=0` and "
     f"`min_p=0`, or apply the same in the trainer and use {PROCESSED_LOGPROBS}. Also check that "
     "`trainer_entropy` is of the distribution that gave the trainer's log-probs.",
+    rule="The sampled tokens are likelier or rarer than draws from the reported distribution "
+    "would be. This can happen at a KL of 0.",
+    origin="The engine reports log-probs from before its temperature and filters.",
 )
 
 # A shift is a share of the mean entropy. A temperature of 0.9, or a top-p of 0.95, gives more.

@@ -13,6 +13,9 @@ SHIFTED = Cause(
     headline="The two sides' log-probs are off by one token",
     advice="Check where each side is sliced: the first generated token is scored by the logits at "
     "the last prompt position.",
+    rule="Each token's log-prob matches that of its neighbour on the other side.",
+    origin="One side is sliced a position early or late. If the shift begins within a "
+    "sample, the text was decoded and encoded again.",
 )
 MAX_GAP_AFTER_SHIFT = 0.5  # over the gap in place; unrelated sides give about 1
 
@@ -69,6 +72,8 @@ UNRELATED = Cause(
     headline="Sampler and trainer do not score the same tokens",
     advice="Check that the logits are shifted against the labels, that rows keep their order, that "
     "`mask` leaves out the padding, and that both sides hold the same model.",
+    rule="The gaps are large, and the two sides are not correlated.",
+    origin="Logits that are not shifted against the labels, reordered rows, or another model.",
 )
 MAX_CORRELATION = 0.6  # of the probabilities; the coarsest quantisation keeps more
 MIN_GAP = 0.5  # in nats, or half of the log-perplexity if that is less

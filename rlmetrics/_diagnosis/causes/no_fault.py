@@ -4,7 +4,14 @@ from rlmetrics._diagnosis.cause import Cause, Observation
 from rlmetrics._diagnosis.gaps import ENOUGH_TOKENS, Gaps
 from rlmetrics._diagnosis.result import Numbers
 
-EXACT = Cause("exact", min_severity="ok", headline="Sampler and trainer agree", advice="")
+EXACT = Cause(
+    "exact",
+    min_severity="ok",
+    headline="Sampler and trainer agree",
+    advice="",
+    rule="No gap is above 2e-3, and the KL is under 1e-8.",
+    origin="Both sides use the same float32 weights.",
+)
 NOISE = Cause(
     "noise",
     min_severity="ok",
@@ -13,6 +20,8 @@ NOISE = Cause(
     "everywhere, a stale prefix cache, a BOS or chat template that differs, a wrong RoPE base. "
     "Send the trainer's own token ids to a freshly started engine at full precision, and then put "
     "your settings back one by one.",
+    rule="The gaps have no pattern.",
+    origin="Reduced precision, quantisation, different kernels, or dropout.",
 )
 STALE = Cause(
     "stale",
@@ -21,12 +30,16 @@ STALE = Cause(
     headline="The sampler lags behind the trainer, as the run declares, and the gap is wide",
     advice="A fault without a pattern would look the same, so check once with a lag of 0. Then "
     "sync more often, or correct for the gap with importance weights.",
+    rule="The gaps have no pattern, and `policy_lag` is above 0.",
+    origin="Asynchronous rollouts.",
 )
 UNKNOWN = Cause(
     "unknown",
     min_severity="ok",
     headline="Something is off between sampler and trainer, and the cause is unclear",
     advice="Check the mask, temperature, filters and penalties.",
+    rule="There are under 64 tokens, or a one-sided gap or a KL above 1 fits no rule.",
+    origin="Padding inside the mask, which can also look like `position` or `some_samples`.",
 )
 
 # Two float32 implementations differ by about 1e-5, and float16 by a hundred times that.

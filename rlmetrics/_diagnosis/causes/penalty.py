@@ -17,6 +17,8 @@ PENALTY = Cause(
     headline="Repeated tokens are penalised on one side only",
     advice="Turn the penalties off: `repetition_penalty=1` (llama-server's `repeat_penalty`), "
     "`presence_penalty=0`, `frequency_penalty=0`.",
+    rule="Tokens that already occur in their sample stand out, or hardly any token repeats.",
+    origin="A repetition, presence or frequency penalty.",
 )
 
 MIN_TOKENS = 11  # of the repeated ones, and of the new ones, for a median of each

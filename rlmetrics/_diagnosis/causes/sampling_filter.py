@@ -16,6 +16,8 @@ SAMPLING_FILTER = Cause(
     headline="Top-p, top-k or min-p is applied on one side only",
     advice="Turn the filters off (`top_p=1`, `min_p=0`, `top_k=0`, or -1 in SGLang), or apply them "
     "on both sides. Zero padding inside the mask looks the same.",
+    rule="Likely and rare tokens all move in the same direction.",
+    origin="Top-p, top-k or min-p renormalises the probabilities on one side.",
 )
 
 MIN_MASS_CUT = 0.012  # a top-p of 0.98 cuts more, and a biased rounding less

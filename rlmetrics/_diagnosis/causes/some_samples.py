@@ -27,6 +27,9 @@ SOME_SAMPLES = Cause(
     advice="Look for a worker on old weights or other settings, and for entries missing from a "
     "reply: llama-server gives none for a token that ends inside a UTF-8 character. Also check "
     "that `mask` leaves out the padding, and that no text is decoded and encoded again.",
+    rule="Some samples disagree far more than the others. If they are one slice, such as a "
+    "worker, the finding names it.",
+    origin="A worker on old weights, or entries missing from a reply.",
 )
 
 # A slice's sums cover all its tokens. Its uncertainty is their summed `1 - p`.
@@ -43,12 +46,15 @@ _MAX_NAMED = 4
 
 
 def candidates(tokens: Tokens, sizes: Array) -> Iterator[Candidate]:
+    limits, numbers = free_choice_limits(tokens), tokens.informative.sample_numbers
+    means = np.bincount(numbers, sizes) / np.bincount(numbers)
+    if means.max() - means.min() < math.log(limits[0]):  # then no two sets differ enough
+        return
     if found := _worse_samples(tokens, sizes):
         is_worse, cost = found
         text = (
             f"Samples with {is_worse.mean():.0%} of the tokens disagree {{}} as much as the others."
         )
-        limits = free_choice_limits(tokens)
         yield Candidate(SOME_SAMPLES, text, is_worse, *limits, cost=cost, is_free_choice=True)
 
 

@@ -13,6 +13,8 @@ PADDING = Cause(
     needs={"prompt_mask": "to check the padding"},
     headline="Padding changes what the model predicts",
     advice="Check that both sides get the attention mask, and position ids that skip the padding.",
+    rule="Rows with a padded prompt disagree far more than the others.",
+    origin="A missing attention mask, or position ids that count the padding.",
 )
 PACKING = Cause(
     "packing",
@@ -20,18 +22,27 @@ PACKING = Cause(
     headline="Packed samples can see each other",
     advice="Keep attention within each packed sample: pass `cu_seqlens` or a block-diagonal mask "
     "to the model, and restart the position ids at each sample.",
+    rule="Samples that follow another in their pack disagree far more than a pack's first.",
+    origin="Attention across the samples of a pack.",
 )
 LATER_TURNS = Cause(
     "later_turns",
     headline="Sampler and trainer see different text after the first turn",
     advice="Train on the very token ids that the sampler saw. Look for history that was tokenised "
     "again, tool headers that the template renders differently, and reasoning that it drops.",
+    rule="The gap jumps at a turn, which the finding gives as `turn`.",
+    origin="The history was tokenised again, or the chat template renders it differently.",
 )
 POSITION = Cause(
     "position",
     headline="Sampler and trainer part ways late in each sample",
     advice="Compare both sides' sliding window and RoPE scaling, and run llama-server with "
     "`--no-context-shift`. Also check that `mask` leaves out the padding.",
+    rule="The gap jumps at a `position`, or is large at the same few `positions` of every "
+    "sample. Both count a sample's compared tokens from 0, and so skip a tool's output.",
+    origin="For a jump: a sliding window, RoPE scaling or a context shift. For a few "
+    "positions: the edges of shards under context parallelism, chunked scoring, or "
+    "speculative decoding.",
 )
 
 MIN_RATIO = 2.3  # the positions of healthy rollouts differ by a factor of 1.2, and rows by 2.2

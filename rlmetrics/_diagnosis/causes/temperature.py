@@ -14,6 +14,9 @@ TEMPERATURE = Cause(
     advice="Divide both sides' logits by the same temperature. By default, engines return "
     f"log-probs from before it; ask for those after it, with {PROCESSED_LOGPROBS}. A logit soft "
     "cap on one side looks the same.",
+    rule="The gap is linear in the log-prob and the entropy. The finding estimates "
+    "`temperature`, the sampler's divided by the trainer's.",
+    origin="The trainer omits the temperature, or the engine reports log-probs from before it.",
 )
 
 MIN_SIGMAS = 6.0  # the test runs at every step of a long run

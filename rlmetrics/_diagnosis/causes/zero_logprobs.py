@@ -10,6 +10,9 @@ ZERO_LOGPROBS = Cause(
     headline="The sampler reports 0 in place of some log-probs",
     advice="Turn speculative decoding off, since some engines report 0 for the tokens that it "
     "accepts. Also check that `mask` leaves out forced tokens and tools' output.",
+    rule="The sampler reports exactly 0.0 for tokens that the trainer is unsure of. The "
+    "finding estimates their `share`.",
+    origin="Tokens that speculative decoding accepted, or forced tokens inside the mask.",
 )
 
 MAX_TRAINER_LOGPROB = -0.7  # a filter leaves a single token only where that one is likely

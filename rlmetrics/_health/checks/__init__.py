@@ -1,7 +1,7 @@
 """The built-in checks. Each module holds some checks' definitions, thresholds and tests.
 
 A threshold counts rows, not steps, since a log may have a row every 50 steps. None depends on the
-reward's unit or offset. They were set on public runs and on the examples; see docs/health.md.
+reward's unit or offset. They were set on public runs and on the examples; see docs/accuracy.md.
 """
 
 from rlmetrics._health.checks import (

@@ -1,7 +1,7 @@
 """Samples that should differ are copies of each other."""
 
 from rlmetrics._health import inputs
-from rlmetrics._health.check import Check, Rows, Symptom, symptom
+from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, symptom
 
 # A sample with a surprisal of n nats is drawn again with a chance of about exp(-n).
 MIN_SURPRISAL, MIN_SHARE = 20.0, 0.3  # one seed for each pair gives a half
@@ -27,7 +27,7 @@ def _copies(rows: Rows) -> Symptom | None:
     return symptom(text, rows.step, min(earlier) if earlier else None, share)
 
 
-DUPLICATES = Check(
+DUPLICATES = BuiltinCheck(
     "duplicates",
     _copies,
     needs=[inputs.DUPLICATES],
@@ -35,4 +35,9 @@ DUPLICATES = Check(
     headline="Samples that should differ are copies",
     advice="Give each request its own seed, or none. Check that the sampler does not cache "
     "replies, and that no sample is recorded twice.",
+    rule=f"For 3 rows, {MIN_SHARE:.0%} of the samples copy another, although each had a "
+    f"log-prob below -{MIN_SURPRISAL:g}. Short answers count only if three quarters are "
+    "copies and every group has equal rewards.",
+    why="Copies have equal rewards, so they cost generation time and give no signal.",
+    mute_if="you record each rollout several times",
 )

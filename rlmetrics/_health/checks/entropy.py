@@ -1,6 +1,6 @@
 """The policy's entropy rises severalfold, or vanishes before the task is solved."""
 
-from rlmetrics._health.check import Check, Rows, Symptom, from_to, symptom
+from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, from_to, symptom
 from rlmetrics._health.checks.rewards import reward_spread, scale_of
 from rlmetrics._health.checks.signal import is_solved
 from rlmetrics._health.series import CHUNK_ROWS, quantile
@@ -30,7 +30,7 @@ def _explosion(rows: Rows) -> Symptom | None:
     return symptom(f"The entropy rose {from_to(before, after)} nats.", since, before, after)
 
 
-ENTROPY_EXPLOSION = Check(
+ENTROPY_EXPLOSION = BuiltinCheck(
     "entropy_explosion",
     _explosion,
     needs=["entropy"],
@@ -40,6 +40,9 @@ ENTROPY_EXPLOSION = Check(
     clear_rows=20,
     headline="The entropy has exploded",
     advice="Go back to a checkpoint from before, and lower the learning rate or the entropy bonus.",
+    rule=f"The entropy grows {MIN_FACTOR:g} times, and by at least {MIN_RISE:g} nats.",
+    why="The policy is drifting toward random text, and the reward usually follows.",
+    mute_if="you raised the temperature in mid-run",
 )
 
 
@@ -71,7 +74,7 @@ def _collapse(rows: Rows) -> Symptom | None:
     return symptom(text, since, before, after)
 
 
-ENTROPY_COLLAPSE = Check(
+ENTROPY_COLLAPSE = BuiltinCheck(
     "entropy_collapse",
     _collapse,
     needs=["entropy"],
@@ -79,4 +82,9 @@ ENTROPY_COLLAPSE = Check(
     for_rows=1,
     headline="The policy has stopped exploring",
     advice="Lower the learning rate. Then raise `clip_high`, or add an entropy bonus.",
+    rule=f"The entropy falls below {MAX_ENTROPY:g} nats and below {MAX_LEFT:.0%} of its "
+    "earlier level, with no gain in reward. With a gain, it must fall below "
+    f"{MAX_LEFT_WITH_GAIN:.0%} while the task is unsolved.",
+    why="A policy that always writes the same thing cannot find anything better.",
+    mute_if="the best reward cannot be reached, and the policy has converged below it",
 )

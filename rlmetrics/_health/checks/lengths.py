@@ -1,6 +1,6 @@
 """Samples that hit the length limit, grow while the reward falls, or shrink to a fraction."""
 
-from rlmetrics._health.check import Check, Rows, Symptom, from_to, symptom
+from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, from_to, symptom
 from rlmetrics._health.checks.rewards import has_gained, reward_spread, scale_of
 from rlmetrics._health.inputs import LENGTH
 from rlmetrics._health.series import CHUNK_ROWS, WINDOW, Chunk, Level, Series, quantile
@@ -59,7 +59,7 @@ def _at_limit(length: Series, is_standing: bool) -> Symptom | None:
     return symptom(text, since, length.low.mean, after)
 
 
-TRUNCATED = Check(
+TRUNCATED = BuiltinCheck(
     "truncated",
     _truncated,
     needs=["truncation_rate", LENGTH],
@@ -68,6 +68,12 @@ TRUNCATED = Check(
     per_slice=True,
     headline="Most samples end at the length limit",
     advice="Raise the limit, and check that the model can write its stop token.",
+    rule=f"Nearly all samples end at the length limit for {FEW_ROWS} rows, "
+    f"{MIN_SHARE_IN_SOME:.0%} for {SOME_ROWS} rows, or {MIN_SHARE_IN_WINDOW:.0%} for 40 "
+    "rows with no gain in reward. In a log without a truncation key, the sign is a mean "
+    "length that keeps returning to one round maximum.",
+    why="A cut-off sample has no answer, so the reward teaches brevity and not the task.",
+    mute_if="the limit is intended, as for answers of 16 tokens",
 )
 
 
@@ -97,7 +103,7 @@ def _level(chunks: tuple[Chunk, ...]) -> float:
     return sum(chunk.mean for chunk in chunks) / len(chunks)
 
 
-LENGTH_BLOWUP = Check(
+LENGTH_BLOWUP = BuiltinCheck(
     "length_blowup",
     _blowup,
     needs=[LENGTH],
@@ -106,6 +112,10 @@ LENGTH_BLOWUP = Check(
     headline="Samples grow longer while the reward falls",
     advice="Read the longest samples for loops or gibberish, and check how the loss is averaged "
     "over tokens.",
+    rule=f"The mean length grows {MIN_GROWTH:g} times while the reward falls. Growth with a "
+    "steady or rising reward is healthy.",
+    why="The policy is often looping or writing gibberish, and each step costs more.",
+    mute_if="harder prompts come later on purpose",
 )
 
 
@@ -140,7 +150,7 @@ def _pays(rows: Rows) -> bool:
     return reward.mean(5) - before > max(least, 2 * reward.noise)
 
 
-LENGTH_COLLAPSE = Check(
+LENGTH_COLLAPSE = BuiltinCheck(
     "length_collapse",
     _shrunk,
     needs=[LENGTH],
@@ -149,4 +159,8 @@ LENGTH_COLLAPSE = Check(
     per_slice=True,
     headline="Samples have shrunk to a fraction of their length",
     advice="Read a few samples. Check the length limit, the stop strings and any length penalty.",
+    rule=f"The mean length drops below {MAX_SHRUNK:.0%} of its earlier level, with no gain in "
+    "reward.",
+    why="The policy has stopped reasoning or calling tools, or something cuts its replies short.",
+    mute_if="short answers are the aim",
 )

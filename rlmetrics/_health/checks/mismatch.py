@@ -1,6 +1,6 @@
 """The gap between sampler and trainer, where a log has only its size and no diagnosis."""
 
-from rlmetrics._health.check import Check, Rows, Symptom, from_to, number, symptom
+from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, from_to, number, symptom
 from rlmetrics._health.series import quantile
 
 MIN_CLIMB = 8.0  # over the lowest level; a healthy KL follows the entropy, and moves threefold
@@ -40,7 +40,7 @@ def _mismatch(rows: Rows) -> Symptom | None:
     return symptom(text, since, before, after, severity=severity)
 
 
-MISMATCH = Check(
+MISMATCH = BuiltinCheck(
     "mismatch",
     _mismatch,
     needs=["gen_kl_error", *_OTHER_GAPS],
@@ -49,4 +49,9 @@ MISMATCH = Check(
     headline="Sampler and trainer disagree",
     advice="Check that the weights reach the sampler, and that both sides use the same temperature "
     "and filters. `rlmetrics diagnose` names the cause from saved log-probs.",
+    rule="In a log, the KL between sampler and trainer is above `kl_bands`, or has grown "
+    f"{MIN_CLIMB:g} times to near the first band. A declared lag excuses a high level, "
+    "but not a climb. A live run has the diagnosis in place of this check.",
+    why="The samples are off-policy, so the gradient is biased.",
+    mute_if="importance weights correct for a gap that you know of",
 )

@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from rlmetrics._health.check import PART, Check, Rows, Symptom, from_to, symptom
+from rlmetrics._health.check import PART, BuiltinCheck, Rows, Symptom, from_to, symptom
 from rlmetrics._health.inputs import PASS_RATE, SPREAD
 from rlmetrics._health.series import CHUNK_ROWS, Series, quantile
 
@@ -102,7 +102,7 @@ def _belongs_elsewhere(rows: Rows, found: Change) -> bool:
     return is_new and not any(are_few(slices) for slices in axes.values() if own in slices)
 
 
-REWARD_COLLAPSE = Check(
+REWARD_COLLAPSE = BuiltinCheck(
     "reward_collapse",
     _collapse,
     needs=["reward"],
@@ -113,6 +113,12 @@ REWARD_COLLAPSE = Check(
     headline="The reward has collapsed",
     advice="Go back to a checkpoint from before, and lower the learning rate. If it fell at once, "
     "check the grader, the data and the loaded weights.",
+    rule=f"The reward falls by {MIN_DROP:.0%} of the range that it has covered, or of the "
+    "spread of single rewards if that is larger. The fall must stand out from the run's "
+    f"noise over {SHORT_ROWS} or {LONG_ROWS} rows. A change in the mix of slices does "
+    "not count.",
+    why="The policy has lost what it had learnt, and most runs do not recover.",
+    mute_if="a curriculum makes the task harder on purpose",
 )
 
 
@@ -172,7 +178,7 @@ def _rise(part: Series, reward: Series) -> tuple[float, float]:
     return low.mean if sigmas >= MIN_SHORT_SIGMAS else after, after
 
 
-REWARD_HACK = Check(
+REWARD_HACK = BuiltinCheck(
     "reward_hack",
     _hack,
     needs=[PASS_RATE, "pass_at_1", "health/parts"],
@@ -181,4 +187,10 @@ REWARD_HACK = Check(
     for_rows=2,
     headline="The reward no longer measures the task",
     advice="Read some samples with a high reward, and lower or cap what they are paid for.",
+    rule="The reward holds or rises while the pass rate falls, or while one reward part "
+    "falls and another rises. A part that is named like a length or KL penalty may "
+    "fall. Give `passed` with the rewards, so that an intended trade-off can be told "
+    "from a hack.",
+    why="The policy is paid for something other than the task, and the reward curve hides that.",
+    mute_if="one reward part is meant to give way to another",
 )

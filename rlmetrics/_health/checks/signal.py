@@ -1,6 +1,6 @@
 """Rewards that teach nothing: equal within each group, or a part that never varies."""
 
-from rlmetrics._health.check import PART, Check, Rows, Symptom, number, symptom
+from rlmetrics._health.check import PART, BuiltinCheck, Check, Rows, Symptom, number, symptom
 from rlmetrics._health.checks.rewards import TASK
 from rlmetrics._health.inputs import GROUPS, PASS_RATE, SPLIT
 from rlmetrics._health.inputs import NO_SIGNAL as FLAT
@@ -78,7 +78,7 @@ def _no_signal(rows: Rows) -> Symptom | None:
     return symptom(text, since, before, share, severity="error" if is_total else "warning")
 
 
-NO_SIGNAL = Check(
+NO_SIGNAL = BuiltinCheck(
     "no_signal",
     _no_signal,
     needs=[FLAT],
@@ -88,6 +88,13 @@ NO_SIGNAL = Check(
     headline="The rewards give nothing to learn from",
     advice="Check that the grader works and that a group's samples differ. Then use prompts that "
     "the model solves only sometimes.",
+    rule=f"{MIN_FLAT_SHARE:.0%} of the groups have equal rewards, over at least {MIN_ROWS} "
+    f"rows and about {MIN_GROUPS} groups. The alarm is an error if all groups do. If "
+    "nearly all samples pass, or get the best reward seen, the task counts as solved "
+    "and the severity is `ok`. Give `passed` with the rewards, or a model that has only "
+    "learnt the format can look solved.",
+    why="A group with equal rewards has no advantages, and so gives no gradient.",
+    mute_if="each prompt has one sample by design, as in PPO",
 )
 
 
@@ -132,7 +139,7 @@ def _dead_part(rows: Rows) -> Symptom | None:
     return symptom(text, part.first_step, None, part.most, severity=severity)
 
 
-DEAD_PART = Check(
+DEAD_PART = BuiltinCheck(
     "dead_part",
     _dead_part,
     needs=["reward_part"],
@@ -143,4 +150,10 @@ DEAD_PART = Check(
     headline="A reward part has never varied",
     advice="Try its function on a sample that should score otherwise. If the model never writes "
     "one, show it the format in the prompt.",
+    rule=f"A reward part has had one value for {DEAD_STEPS} steps. That is only noted, with "
+    "the severity `ok`, because parts often start to vary later. It becomes a warning "
+    f"after {LONG_DEAD_STEPS} steps or {MANY_SAMPLES:,} samples, unless the part always "
+    "pays.",
+    why="A constant part teaches nothing. Often its function can never match.",
+    mute_if="the part is a guard that should never fire",
 )

@@ -1,6 +1,6 @@
 """Steps take much longer for the same tokens."""
 
-from rlmetrics._health.check import Check, Rows, Symptom, from_to, symptom
+from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, from_to, symptom
 from rlmetrics._health.inputs import LENGTH, TIME_PER_TOKEN
 from rlmetrics._health.series import CHUNK_ROWS, Series, quantile
 
@@ -62,7 +62,7 @@ def _slowdown(rows: Rows) -> Symptom | None:
     return symptom(text, since, before, after, where={"phase": name})
 
 
-SLOWDOWN = Check(
+SLOWDOWN = BuiltinCheck(
     "slowdown",
     _slowdown,
     needs=["step_time"],
@@ -70,4 +70,10 @@ SLOWDOWN = Check(
     for_rows=1,
     headline="Steps have become much slower",
     advice="Look for a slow worker or tool, a full KV cache, swapping, or another job.",
+    rule=f"For {SLOW_ROWS} rows, a step takes {MIN_FACTOR:g} times as long and "
+    f"{MIN_SECONDS:g} s more, without as many more tokens. A single phase is enough if "
+    f"it takes {MIN_PHASE_FACTOR:g} times as long and adds {MIN_PHASE_SHARE:.0%} to the "
+    "step. The finding then names that phase.",
+    why="The run costs more than it should, and the cause often ends in a crash.",
+    mute_if="other people share the machine",
 )

@@ -1,7 +1,7 @@
 """The optimisation breaks down: values that are not finite, or that leave their range."""
 
 from rlmetrics._health import inputs
-from rlmetrics._health.check import Check, Rows, Symptom, from_to, symptom
+from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, from_to, symptom
 from rlmetrics._health.series import CHUNK_ROWS, quantile
 
 # Under float16, the loss scaler skips a few first updates and a rare later one by design.
@@ -50,7 +50,7 @@ def _nonfinite(rows: Rows) -> Symptom | None:
     return symptom(text, since, None, share, severity="error" if is_constant else "warning")
 
 
-NONFINITE = Check(
+NONFINITE = BuiltinCheck(
     "nonfinite",
     _nonfinite,
     needs=[inputs.NONFINITE],
@@ -58,6 +58,11 @@ NONFINITE = Check(
     headline="Some values are NaN or infinite",
     advice="Look for a division by 0 in the grader or the advantages, an empty mask, or a float16 "
     "overflow. A skipped update learns nothing.",
+    rule="A reward, a loss, the entropy or the KL to the reference model is NaN or infinite, "
+    f"even if the value was left out. Gradients must be so in {MIN_BAD_GRADIENTS} of "
+    f"{SCALER_ROWS} rows, because float16's loss scaler skips a few updates by design.",
+    why="Either the weights are being destroyed, or updates are skipped and nothing is learnt.",
+    mute_if="NaN is how your grader abstains. `sample_mask` is the better way to say that",
 )
 
 
@@ -87,7 +92,7 @@ def _had_no_signal(rows: Rows, norm: float) -> bool:
     return norm <= 0 or (bool(chunks) and quantile((each.mean for each in chunks), 0.3) > 0.8)
 
 
-KL_GRAD_BLOWUP = Check(
+KL_GRAD_BLOWUP = BuiltinCheck(
     "kl_grad_blowup",
     _blowup,
     needs=["ref_kl", "grad_norm"],
@@ -97,4 +102,9 @@ KL_GRAD_BLOWUP = Check(
     headline="The reference KL or the gradient norm has blown up",
     advice="Go back to a checkpoint from before, and lower the learning rate. Then check the gap "
     "between sampler and trainer.",
+    rule=f"In {MIN_HIGH_ROWS} of 5 rows, the gradient norm is {MIN_GRADIENT_FACTOR:g} times "
+    f"its usual peaks, or the KL to the reference model is {MIN_KL_FACTOR:g} times its "
+    f"usual peaks and above {MIN_KL:g}. Single spikes do not count.",
+    why="The updates have become unstable, and gradient clipping only hides that.",
+    mute_if="you changed the scale of the loss in mid-run",
 )

@@ -40,22 +40,25 @@ class RLMetricsCallback(_Callback):
     `sample_mask` and `cu_seqlens`; with `keep_samples=True`, also the texts `prompts` and
     `completions`. For phases and anything else, use `get_tracker`.
 
-    The settings from `prefix` on are `RLTracker`'s.
+    The arguments from `prefix` on are those of `RLTracker`.
 
     Args:
-        every_n_steps: Merge this many steps into one row for the loggers.
-        input_names: Our names mapped to yours, as in `{"generation_mask": "completion_mask"}`.
-        group_size: Adjacent samples that share a prompt, for the per-group reward keys.
+        on_mismatch: `"warn"` warns of each new cause, place or severity that the diagnosis finds.
+            `"stop"` also ends the run at an error, except for `stale`. Lightning first waits for
+            `min_steps` and `min_epochs`. `"ignore"` skips the diagnosis.
+        by: What to slice by: entries of Lightning's dict, columns of TRL's dataset, or fields of
+            verl's batch. The default under verl is `data_source`.
+        group_size: How many adjacent samples share a prompt. The per-group reward keys need this or
+            `group_ids`. It is also the default of `record_rewards`, in training and validation.
+        input_names: Maps rlmetrics' names to yours, as `{"generation_mask": "completion_mask"}`.
+        values: Entries of the dict to log as custom values. `{"latency": ["p50", "max"]}` also
+            chooses their statistics.
+        every_n_steps: How many steps are merged into one row for the loggers.
         grad_norm: Record the gradient norm under automatic optimization.
-        prog_bar: The keys for the progress bar. From the first alarm on, it shows the verdict too.
-        on_mismatch: `"warn"` once per cause, also `"stop"` at a severity of error, or `"ignore"`.
-        summary: Print a summary when the fit ends, unless the progress bar is off.
-        by: Entries of the dict to slice by, each with a string or integer per sample.
-        values: Entries to log as own values. A dict maps each name to its stats.
-        is_replica: By default, read from the strategy's device mesh.
-        on_bad_input: By default `"warn"`. Bad input still raises in the sanity check and in a new
-            run's first step, where it is a mistake of set-up.
-        log_dir: By default, that of a CSV or TensorBoard logger. `False` keeps no run record.
+        prog_bar: The keys for the progress bar, by their names before `rename`. Write `val/reward`
+            for a validation key. From the first alarm on, the bar also shows the verdict.
+        summary: Print tokens, times and the verdict on the first rank when the fit ends.
+            `enable_progress_bar=False` also silences that.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The run record: files of JSON lines, whose format docs/report.md describes."""
+"""The run record: files of JSON lines, whose format docs/formats.md describes."""
 
 # Raise this when a line changes its meaning, and keep reading every earlier version.
 FORMAT_VERSION = 1

@@ -25,7 +25,7 @@ class RecordWriter:
     """The files of one start. No file is held open, and a failed write does not spoil the next.
 
     Args:
-        header: The header's fields, as docs/report.md lists them, except the version and the time.
+        header: The header's fields, as docs/formats.md lists them, except the version and the time.
     """
 
     def __init__(self, log_dir: str, header: Mapping[str, Any]) -> None:

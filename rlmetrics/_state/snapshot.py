@@ -12,13 +12,11 @@ from rlmetrics._state.table import Table, TableName
 class Snapshot:
     """What a tracker has recorded. Get one from `RLTracker.drain`, and give it to `merge`.
 
-    It pickles, and `to_bytes` and `from_bytes` give a format that later releases will read. The
-    other members are the library's own, and may change.
-
-    It holds named tables, and the settings that give them their meaning, and is never changed.
-    The same value comes from a call, a thread, a rank or a step, and every logged number is a
-    function of it.
+    A snapshot pickles. `to_bytes` and `from_bytes` use a format that later releases will read.
+    The other members are the library's own, and may change.
     """
+
+    # It holds named tables, and the settings that give them their meaning, and is never changed.
 
     def __init__(
         self,

@@ -14,17 +14,13 @@ from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Label
 from rlmetrics._tracker import refusals
 from rlmetrics._tracker.settings import Settings
+from rlmetrics._tracker.step_keys import RUN_KEYS, TIME_KEYS
 from rlmetrics._tracker.times import Times
 from rlmetrics.metrics._keys import Concern, Key, KeyV1, KeyV2, Values, per_step, ratio
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._tokens import trained_fraction
 from rlmetrics.metrics._values import MetricValues
 from rlmetrics.metrics._workers import WORKERS
-
-# The step's own keys that are younger than the first release.
-_KINDS: dict[str, type[Key]] = dict.fromkeys(
-    ("refused_calls", "mismatch_severity", "trained_fraction"), KeyV2
-) | {"health_severity": Key}
 
 
 @dataclass
@@ -188,12 +184,9 @@ class ClosedStep:
 
 def all_keys(settings: Settings) -> dict[str, type[Key]]:
     """Give each key its kind, which says whom it yields its name to. Raises if two share one."""
-    of_no_data = ClosedStep(settings, Snapshot(), CardinalityLimiter()).values
     kinds = {key.name: type(key) for s in vars(settings.specs).values() for key in s.logged_keys}
-    kinds |= {
-        name: _KINDS.get(name, KeyV1)
-        for name in (*of_no_data, "cumulative_tokens", "health_severity")
-    }
+    kinds |= {f"time/{phase}": KeyV1 for phase in settings.phases}
+    kinds |= {name: kind for name, kind, _ in (*TIME_KEYS, *RUN_KEYS)}
     for spec in settings.metrics:
         for name in spec.key_names():
             if kinds.get(name) in (KeyV1, KeyV2):

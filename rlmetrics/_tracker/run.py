@@ -192,6 +192,7 @@ class Run:
         self._step.add_step(draft)
 
     def begin_batch(self) -> None:
+        """Begin a batch, so that `end_batch` can tell what the user has recorded in it."""
         self._calls_before_batch = self._step.calls_of_this_thread
 
     def end_batch(self, outputs: Any, hook: str = "training_step") -> None:
@@ -274,6 +275,7 @@ class Run:
         self.mark(OTHER)
 
     def use_dataloader(self, index: int) -> None:
+        """Record into this dataloader of the open evaluation from now on."""
         if (evaluation := self._run.evaluation) is not None:
             self.mark(None)
             evaluation.current = evaluation.steps[index]
@@ -322,6 +324,7 @@ class Run:
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from saved totals."""
         self._run.load_state(state_dict)
 
     @property

@@ -150,7 +150,7 @@ class RunTotals:
         if self.refused_calls:
             lines["refused"] = f"{self.refused_calls:,} of the calls, whose data is in none of this"
         if diagnosis is not None:
-            lines["latest gap"] = str(diagnosis)
+            lines["latest gap"] = str(diagnosis).replace("\n", "\n    ")
         if alarms:
             lines["alarms"] = alarms
         title = f"rlmetrics: {self.steps:,} step{'s' * (self.steps != 1)} in {seconds:,.1f} s"

@@ -52,38 +52,53 @@ class RLTracker(Recording):
     Any thread or asyncio task may record at any time.
 
     Args:
-        prefix: Put before every key.
-        rename: New names for keys, or `None` to drop one. `{"reward": "score"}` keeps the prefix;
-            `{"train/reward": "critic/score"}` replaces the whole name.
-        keys: Globs on the names without the prefix, which choose what is logged, as
-            `["reward*", "!reward_m*"]`. The health checks and the run record still see all keys.
-        phases: The names that `phase` accepts.
+        on_alarm: `"warn"` warns once when an incident begins or worsens. `"stop"` also ends a
+            trainer's run at an error, with a checkpoint if the trainer saves any. `"ignore"` stays
+            silent. A function is called on the first rank with each finding, when it is raised and
+            when it clears.
+        mute: Causes that are not looked for, as `["truncated"]` for an intended length limit.
+            `"mismatch"` mutes all causes of the diagnosis.
+        kl_bands: Noise between sampler and trainer is `ok` up to the first KL, a `warning` up to
+            the second, and an `error` above.
+        prefix: The text before every key. The default is `"rlmetrics/train/"` under TRL, and
+            `"rlmetrics/"` under verl.
+        keys: Globs that choose the logged keys by their names without the prefix, as
+            `["reward*", "!reward_m*"]`. The last glob that matches decides, and `!` leaves keys
+            out. With only `!` globs, all other keys stay. The health checks and the run record
+            still see every key.
+        rename: New names for keys. `{"reward": "score"}` keeps the prefix, in every loop and slice.
+            `{"train/reward": "critic/score"}` replaces the whole name. `None` drops a key. If a
+            later release adds a key with your new name, yours wins.
+        max_slices: How many values of an axis in `by` get keys. Later ones are pooled as `other`.
+        log_dir: The run record goes into its subfolder `rlmetrics`. The record holds some token
+            ids, and so training text. By default, a tracker writes no record, and an adapter uses
+            the trainer's folder. `False` turns the record off.
+        keep_samples: `True` makes the adapters keep a few completions for the report. With `None`,
+            only your own calls of `record_samples` keep any. `False` keeps none at all.
+        on_bad_input: `"raise"`, or `"warn"` to leave the call out and count it in `refused_calls`.
+            By default, a tracker raises and an adapter warns.
+        pass_k: The values of k for pass@k: at most 1,024 of them, each up to 2^20.
+        pass_threshold: A sample passes if its reward is above this, unless `passed` is given.
+        clip_low, clip_high: The loss clips the ratio to `[1 - clip_low, 1 + clip_high]`.
+        clip_level: `"sequence"` is for GSPO. A sample's ratio is then `exp(mean log-ratio)`, and
+            the `clip_fraction` keys count all its tokens or none.
+        ratio_bounds: `ratio_outside_fraction` counts the importance ratios outside these bounds.
+        tail_ratio: The share of tokens in `js_tail_mean`, strictly between 0 and 1.
+        compile: Compile the per-token maths of `record_logprobs` with `torch.compile`.
         num_devices: The trainer's GPUs. By default, the size of the process group.
-        num_sampler_devices: GPUs that only generate; 0 if generation shares the trainer's.
-        process_group: The ranks to reduce over. By default, all.
-        is_replica: Another rank records this same data, as under tensor parallelism. This one
-            then gives only its times and gradients.
-        tail_ratio, compile, ratio_bounds: See `LogprobMismatch`.
-        clip_low, clip_high, clip_level: See `PolicyStats`.
-        pass_k, pass_threshold: See `RewardStats`.
-        kl_bands: Noise is "ok" up to the first KL, and a "warning" up to the second.
-        flops_per_token, peak_flops: The training FLOPs per token and one device's peak FLOP/s,
-            for `mfu`.
-        clock: Returns seconds. With one from `time`, a GPU's work is timed by events.
-        on_bad_input: `"raise"`, the default here, or `"warn"` to leave the call out and count it
-            in `refused_calls`.
-        max_slices: The values of an axis in `by` that get keys. Later ones are pooled as `other`.
-        log_dir: Keep a run record in its subfolder `rlmetrics`, for `rlmetrics report`. Where an
-            alarm begins, that holds token ids, and so training text.
-        metrics: Metrics of your own, for `record_metric`. See `rlmetrics.extend.MetricSpec`.
-        detectors: Causes of your own for the diagnosis. See `rlmetrics.extend.Detector`.
-        on_alarm: `"warn"` when an incident begins or worsens, or `"ignore"`. `"stop"` also ends an
-            adapter's run at an error. Or a function, which the first rank calls with each finding
-            when it is raised and when it clears.
-        mute: Causes that are not looked for.
-        checks: Health checks of your own. See `rlmetrics.extend.Check`.
-        keep_samples: With `True`, an adapter calls `record_samples`. With `False`, no text is kept,
-            whoever calls it.
+        num_sampler_devices: The GPUs that only generate.
+        flops_per_token, peak_flops: For `mfu`: the training FLOPs per token (about 6 per parameter
+            and pass), and one device's peak FLOP/s.
+        process_group: The ranks to reduce over. By default, all ranks.
+        is_replica: Another rank records the same data, as under tensor parallelism, so this rank
+            gives only its times and gradients. The callback reads this from the device mesh.
+        phases: The names that `phase` accepts, at most 256. The throughput keys use `generation`
+            and `training`.
+        clock: A function that returns seconds. A GPU's work is timed by events only if this is
+            `perf_counter`, `monotonic` or `time` from the `time` module.
+        metrics: Your own `MetricSpec`s, for `record_metric`.
+        checks: Your own health `Check`s.
+        detectors: Your own `Detector`s for the diagnosis.
 
     >>> tracker = RLTracker()
     >>> with tracker.phase("reward"):

@@ -56,13 +56,21 @@ class PolicySpec(BuiltinSpec):
         *("entropy_tokens", "entropy"),
     )
     keys = (
-        KeyV1("probs_ratio", "`exp(x)`", lambda t: t["ratio"] / t["ratio_tokens"]),
+        KeyV1(
+            "probs_ratio",
+            "the probability ratio `exp(x)`",
+            lambda t: t["ratio"] / t["ratio_tokens"],
+        ),
         KeyV1("probs_ratio_min", "smallest ratio", lambda t: t["smallest_ratio"]),
         KeyV1("probs_ratio_max", "largest ratio", lambda t: t["largest_ratio"]),
-        KeyV1("ppo_kl", "`exp(x) - 1 - x`", lambda t: t["ppo_kl"] / t["ratio_tokens"]),
+        KeyV1(
+            "ppo_kl",
+            "KL to the old policy, `exp(x) - 1 - x`",
+            lambda t: t["ppo_kl"] / t["ratio_tokens"],
+        ),
         KeyV1(
             "clip_fraction",
-            "share clipped on either side",
+            "share of tokens clipped on either side",
             lambda t: (t["clipped_low"] + t["clipped_high"]) / t["clip_tokens"],
             per_slice=True,
         ),
@@ -77,11 +85,14 @@ class PolicySpec(BuiltinSpec):
             lambda t: t["clipped_high"] / t["clip_tokens"],
         ),
         KeyV1(
-            "ref_kl", "`exp(y) - 1 - y`", lambda t: t["ref_kl"] / t["ref_tokens"], per_slice=True
+            "ref_kl",
+            "KL to the reference policy, `exp(y) - 1 - y`",
+            lambda t: t["ref_kl"] / t["ref_tokens"],
+            per_slice=True,
         ),
         KeyV1(
             "entropy",
-            "the given entropy",
+            "`entropy`, or in a step without it, `trainer_entropy`",
             lambda t: t["entropy"] / t["entropy_tokens"],
             per_slice=True,
         ),

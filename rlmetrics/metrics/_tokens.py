@@ -68,7 +68,7 @@ class TokenSpec(BuiltinSpec):
         KeyV1(
             "num_gen_tokens", "generated tokens", lambda t: Count(t["generation"]), per_slice=True
         ),
-        KeyV1("num_env_tokens", "env tokens", lambda t: Count(t["env"])),
+        KeyV1("num_env_tokens", "tokens of tools or the environment", lambda t: Count(t["env"])),
         KeyV1(
             "total_num_tokens",
             "prompt, generated and env tokens, without padding",
@@ -111,12 +111,12 @@ class TokenSpec(BuiltinSpec):
         ),
         KeyV1(
             "mean_total_tokens_per_sample",
-            "generation and env, without the prompt",
+            "generated and env tokens per sample, without the prompt",
             lambda t: (t["generation"] + t["env"]) / t["samples"],
         ),
         KeyV1(
             "truncation_rate",
-            "share with `truncated` set, where it was given",
+            "share of samples with `truncated` set, where it was given",
             lambda t: t["truncated"] / t["flagged_samples"],
             per_slice=True,
         ),
@@ -131,7 +131,7 @@ class TokenSpec(BuiltinSpec):
             lambda t: t["turns"] / t["samples_with_turns"],
             per_slice=True,
         ),
-        KeyV2("max_turns", "the most turns", lambda t: int(t["most_turns"])),
+        KeyV2("max_turns", "most turns in a sample", lambda t: int(t["most_turns"])),
     )
 
     def measure(

@@ -66,8 +66,10 @@ KEYS = (
         lambda t: t["policy_kl"] / t["tokens"],
     ),
     KeyV1("token_mult_prob_error", "`exp(abs(d))`", lambda t: t["mult_error"] / t["tokens"]),
-    KeyV1("sampling_importance_ratio", "`r`", lambda t: t["ratio"] / t["tokens"]),
-    KeyV1("logprob_diff_mean", "`d`", lambda t: t["gap"] / t["tokens"]),
+    KeyV1(
+        "sampling_importance_ratio", "the importance ratio `r`", lambda t: t["ratio"] / t["tokens"]
+    ),
+    KeyV1("logprob_diff_mean", "the gap `d`", lambda t: t["gap"] / t["tokens"]),
     KeyV1(
         "logprob_abs_diff_mean", "`abs(d)`", lambda t: t["abs_gap"] / t["tokens"], per_slice=True
     ),
@@ -111,7 +113,7 @@ KEYS = (
         lambda t: _tail_and_bulk(t)[0],
     ),
     KeyV1(
-        "js_bulk_mean", "`js_divergence_error` of the other tokens", lambda t: _tail_and_bulk(t)[1]
+        "js_bulk_mean", "`js_divergence_error` without that tail", lambda t: _tail_and_bulk(t)[1]
     ),
     KeyV1(
         "gen_kl_by_prob/rare",
@@ -120,17 +122,17 @@ KEYS = (
     ),
     KeyV1(
         "gen_kl_by_prob/mid",
-        "`gen_kl_error` where it is from 0.01 to under 0.5",
+        "`gen_kl_error` where the sampler's probability is from 0.01 to under 0.5",
         lambda t: t["kl_mid"] / (t["unlikely"] - t["rare"]),
     ),
     KeyV1(
         "gen_kl_by_prob/likely",
-        "`gen_kl_error` where it is 0.5 or more",
+        "`gen_kl_error` where the sampler's probability is 0.5 or more",
         lambda t: t["kl_likely"] / (t["tokens"] - t["unlikely"]),
     ),
     KeyV1(
         "policy_lag_mean",
-        "the given `policy_lag`, where it is known; per token, a sample's lag is its mean",
+        "`policy_lag` per sample, where it is known. Of lags per token, a sample has the mean",
         lambda t: t["lag"] / t["lag_samples"],
         per_slice=True,
     ),
@@ -152,12 +154,15 @@ KEYS = (
     ),
     Key(
         "duplicate_sample_fraction",
-        "share of a step's samples that copy another: 7 of 8 equal ones",
+        "share of a step's samples that copy another, so 7/8 for groups of 8 equal ones. Samples "
+        "are compared by `token_ids`, or else by their log-probs. Above 512 distinct samples, it "
+        "is estimated from 512 of them",
         lambda t: t["copies"] / t["hashed_samples"],
     ),
     Key(
         "js_divergence_top_k",
-        "JSD over the sampler's k likeliest tokens and one outcome for the rest; a lower bound",
+        "Jensen-Shannon divergence over the sampler's top-k tokens and one outcome for the rest; "
+        "a lower bound of the true one",
         lambda t: None if are_unfit(t) else t["top_js"] / t["top_tokens"],
     ),
 )

@@ -83,14 +83,20 @@ def _pass_stderr(k: int, place: int) -> Key:
 
 
 _KEYS = (
-    KeyV1("reward", "the reward", lambda t: t["reward"].mean, per_slice=True),
+    KeyV1("reward", "mean reward per sample", lambda t: t["reward"].mean, per_slice=True),
     KeyV1(
         "reward_std",
         "population standard deviation of the rewards",
         lambda t: t["reward"].std,
         per_slice=True,
     ),
-    Key("reward_stderr", "the reward's standard error over groups", _reward_stderr),
+    Key(
+        "reward_stderr",
+        "standard error of the reward: `sqrt(G / (G - 1) * sum((S - n * reward)^2)) / N` over `G` "
+        "groups and `N` samples, where a group has `n` samples and the sum `S`. A sample without a "
+        "group is a group of one",
+        _reward_stderr,
+    ),
     KeyV1("reward_min", "smallest reward", lambda t: t["smallest"]),
     KeyV1("reward_max", "largest reward", lambda t: t["largest"]),
     KeyV1(
@@ -107,7 +113,7 @@ _KEYS = (
     ),
     KeyV1(
         "group_reward_std",
-        "a group's population standard deviation",
+        "mean over groups of their population standard deviation",
         lambda t: _per_group(t, t["group_std"], t["groups"]),
     ),
     KeyV2(

@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requir
 # pip compiles on one core. Some packages hold files for other Pythons, which fail to compile.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 
-.PHONY: demo test test-quick test-gpu test-verl test-vllm lint bench clean
+.PHONY: demo test test-quick test-gpu test-verl test-vllm test-oldest test-newest test-trl-0.24 docs site lint bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/grpo_lightning.py $(ARGS)
@@ -29,6 +29,13 @@ test-verl: build/verl/.installed
 
 test-vllm: build/vllm/.installed
 	PYTHONPATH="$(CURDIR)" build/vllm/bin/python -m pytest tests/engines/test_*.py $(ARGS)
+
+# The ends of pyproject.toml's ranges. PYTHON chooses the interpreter.
+test-oldest test-newest: test-%: build/%/.installed
+	build/$*/bin/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-trl-0.24: build/trl-0.24/.installed
+	PYTHONPATH="$(CURDIR)" build/trl-0.24/bin/python -m pytest tests/callbacks/trl/test_versions.py $(ARGS)
 
 # Uses $(PYTHON) as it is, and installs nothing. DEVICE=cpu rehearses it without a GPU.
 # `timeout` starts a process group, which Ctrl-C reaches only through the trap.
@@ -47,7 +54,18 @@ test-gpu:
 	export PYTHONPATH="$$PYTHONPATH:build/peers"; \
 	limited $(GPU_BENCH_SECONDS) $(PYTHON) -m benchmarks.short $$TEST_DEVICE; bench=$$?; \
 	echo "Exit codes on $$TEST_DEVICE: tests $$tests, demo $$demo, benchmark $$bench (124 or 137: out of time)"; \
+	[ "$$TEST_DEVICE" != cpu ] || echo "This was a rehearsal: no CUDA kernel, NCCL call or wait was tested."; \
 	[ $$tests = 0 ] && [ $$demo = 0 ] && [ $$bench = 0 ]
+
+# A broken link or anchor fails the build.
+docs: $(VENV)/.dev
+	$(BIN)/python -m scripts.reference
+	$(MAKE) site
+
+# CI leaves the pages as they were committed, so that the tests can tell if one is stale.
+site: $(VENV)/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	@echo "To read and search the manual: $(BIN)/python -m http.server --bind 127.0.0.1 -d build/site"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -68,7 +86,7 @@ $(VENV)/.demo: pyproject.toml requirements/pins.txt | $(BIN)/python
 	$(COMPILE)
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.demo requirements/dev.txt
+$(VENV)/.dev: $(VENV)/.demo requirements/dev.txt requirements/tests.txt
 	$(INSTALL) --requirement requirements/dev.txt
 	$(COMPILE)
 	touch $@
@@ -86,6 +104,25 @@ build/vllm/.installed: requirements/vllm.txt
 	$(PYTHON) -m venv build/vllm
 	build/vllm/bin/python -m pip install --quiet --requirement requirements/vllm.txt
 	build/vllm/bin/python -m pip uninstall --quiet --yes torchaudio torchcodec torchvision
+	touch $@
+
+# pip cannot choose the lowest versions, and uv can. Both take a build of torch for CUDA.
+build/oldest/.installed: pyproject.toml requirements/tests.txt
+	$(PYTHON) -m venv build/oldest
+	build/oldest/bin/python -m pip install --quiet uv
+	build/oldest/bin/python -m uv pip install --quiet --resolution lowest-direct --editable .
+	build/oldest/bin/python -m uv pip install --quiet --upgrade-package setuptools --requirement requirements/tests.txt
+	touch $@
+
+build/newest/.installed: pyproject.toml requirements/tests.txt
+	$(PYTHON) -m venv build/newest
+	build/newest/bin/python -m pip install --quiet uv
+	build/newest/bin/python -m uv pip install --quiet --upgrade --editable '.[trl]' --requirement requirements/tests.txt
+	touch $@
+
+build/trl-0.24/.installed: requirements/trl-0.24.txt
+	$(PYTHON) -m venv build/trl-0.24
+	build/trl-0.24/bin/python -m pip install --quiet --no-compile --requirement requirements/trl-0.24.txt .
 	touch $@
 
 # Only verl's source is read, so its many dependencies are left out.

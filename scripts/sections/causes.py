@@ -1,0 +1,39 @@
+"""A section for each cause, from its definition."""
+
+from collections.abc import Iterator
+
+from rlmetrics._diagnosis.causes import CAUSES
+from rlmetrics._health.check import BuiltinCheck
+from rlmetrics._health.checks import CHECKS
+from scripts.sections.markdown import code
+
+_SEVERITIES = {"ok": "By its KL", "warning": "A warning, or an error", "error": "An error"}
+
+
+def _section(name: str, headline: str, parts: dict[str, str]) -> str:
+    items = "".join(f"- **{label}** {text}\n" for label, text in parts.items() if text)
+    return f"### {name}\n\n{headline}.\n\n{items}"
+
+
+def health_causes() -> Iterator[str]:
+    for check in CHECKS:
+        if isinstance(check, BuiltinCheck):
+            parts = {
+                "Raised when:": check.rule + " Each slice is checked too." * check.per_slice,
+                "Why it matters:": check.why,
+                "What to try:": check.advice,
+                "Mute it if": f"{check.mute_if}.",
+            }
+            yield _section(check.name, check.headline, parts)
+
+
+def diagnosis_causes() -> Iterator[str]:
+    for cause in CAUSES.values():
+        parts = {
+            "Found when:": cause.rule,
+            "Usual origin:": cause.origin,
+            "What to try:": cause.advice,
+            "Needs:": code(cause.needs),
+            "Severity:": "`ok`" if cause.name == "exact" else _SEVERITIES[cause.min_severity],
+        }
+        yield _section(cause.name, cause.headline, parts)

@@ -1,13 +1,21 @@
 """The manual's code runs, and its key table matches the logs."""
 
 import inspect
+import json
 import os
 import re
+import shlex
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 import rlmetrics
+from rlmetrics._cli import main
+from rlmetrics._diagnosis.causes import CAUSES
+from rlmetrics._health.checks import CHECKS
 from rlmetrics.callbacks import RLMetricsCallback
 from scripts.reference import generated
 from tests.support.data import record, rollout
@@ -16,6 +24,25 @@ from tests.support.runs import page_of, text_of
 from tests.support.tiny_model import save_tiny_model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def chat(monkeypatch):
+    """A real webhook on this machine, and the messages that it has received."""
+    messages = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        monkeypatch.setenv("CHAT_WEBHOOK_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield messages
+        server.shutdown()
 
 
 def code_of(page):
@@ -119,3 +146,77 @@ def test_the_tutorials_report_says_what_the_tutorial_promises(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_generated_tables_are_up_to_date(page):
     assert generated(page.read_text()) == page.read_text(), "run `python -m scripts.reference`"
+
+
+def run_commands(page):
+    """Run a page's `rlmetrics` commands, and return their results."""
+    lines = re.findall(r"^rlmetrics (.*)", page.read_text(), re.MULTILINE)
+    return [CliRunner().invoke(main, shlex.split(line)) for line in lines]
+
+
+def test_the_tutorials_commands_print_what_the_tutorial_shows(tmp_path):
+    page = ROOT / "docs" / "tutorial.md"
+    run_blocks(code_of(page))
+    check, report = run_commands(page)
+    assert (check.exit_code, report.exit_code) == (1, 0) and (tmp_path / "report.html").exists()
+    assert CliRunner().invoke(main, ["check", "logs/healthy"]).exit_code == 0
+
+    def words(text):  # the last digits depend on the version of torch
+        return " ".join(re.sub(r"\d+\.[\d.]*|\d+%|least \d+", "", text).split())
+
+    shown = re.search(r"```text\n(.*?)\.\.\.\n```", page.read_text(), re.DOTALL)[1]
+    assert words(shown) in words(check.output)
+
+
+def test_the_recipes_reach_a_chat_and_compare_runs(chat, tmp_path):
+    page = ROOT / "docs" / "recipes.md"
+    run_blocks(code_of(page))
+    assert [message["text"][:16] for message in chat] == ["Alarm: no_signal"]
+    assert [result.exit_code for result in run_commands(page)] == [0]
+    text = text_of((tmp_path / "compare.html").read_text())
+    assert "baseline" in text and "higher_lr" in text
+
+
+def _whole_batch(replica):
+    torch.manual_seed(replica)
+    sampler, mask = -torch.rand(4, 12), torch.rand(4, 12) < 0.8
+    return 1.01 * sampler, sampler, mask
+
+
+def _counts_and_gap(tracker):
+    timed = ("time", "throughput", "per_sec", "imbalance")
+    return {key: x for key, x in tracker.step().items() if not any(t in key for t in timed)}
+
+
+def _record_a_shard(rank, size):
+    first, *others = code_of(ROOT / "docs" / "recipes.md")
+    recipe = run_blocks([first, *(block for block in others if "def whole(" in block)])
+    group, _ = torch.distributed.new_subgroups(2)
+    tracker = recipe["make_tracker"](group)
+    shards = [x.chunk(2, dim=1)[rank % 2] for x in _whole_batch(rank // 2)]
+    recipe["record_shards"](tracker, group, *shards, [3] * 4)
+    return _counts_and_gap(tracker)
+
+
+def test_context_parallel_ranks_log_what_one_process_would():
+    alone = rlmetrics.RLTracker()
+    for trainer, sampler, mask in map(_whole_batch, range(2)):
+        alone.record_tokens(prompt_lengths=[3] * 4, generation_mask=mask)
+        alone.record_logprobs(trainer, sampler, mask)
+    assert on_ranks(4, _record_a_shard) == [pytest.approx(_counts_and_gap(alone))] * 4
+
+
+def test_every_page_is_within_two_links_of_the_readme():
+    def linked(page):
+        targets = re.findall(r"\]\((?!http)([^)#]+\.md)", page.read_text())
+        return {(page.parent / target).resolve() for target in targets}
+
+    near = linked(ROOT / "README.md")
+    assert {*PAGES[1:]} <= near.union(*map(linked, near))
+
+
+def test_every_cause_has_its_section():
+    sections = re.findall(
+        r"^### (\w+)\n\n.*\n\n- \*\*\w+ when:", (ROOT / "docs" / "causes.md").read_text(), re.M
+    )
+    assert sorted(sections) == sorted({*CAUSES, *(check.name for check in CHECKS)})

@@ -10,6 +10,7 @@ import zipfile
 
 import pytest
 
+from tests.support.browser import browser, open_page
 from tests.support.ranks import ROOT
 
 PROJECT = """
@@ -37,6 +38,7 @@ def run(*command, cwd):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +109,12 @@ def test_the_callback_runs_in_a_project_with_its_own_callbacks_file(sources, tmp
     if source != "sdist":
         run(environment / "bin" / "rlmetrics", "report", "logs", cwd=tmp_path)
         assert "<h1>" in (tmp_path / "report.html").read_text()
+        rows = "".join(f"{step},{step / 50}\n" for step in range(30))
+        (tmp_path / "log.csv").write_text(f"step,reward\n{rows}")
+        checked = run(environment / "bin" / "rlmetrics", "check", "log.csv", cwd=tmp_path)
+        assert "OK" in checked and "rising" in checked
+        run(environment / "bin" / "rlmetrics", "report", "log.csv", cwd=tmp_path)
+        with browser() as chromium:
+            open_page(chromium, tmp_path / "report.html", 1366)
+            chromium.implicitly_wait(10)
+            assert chromium.find_elements("tag name", "canvas")

@@ -111,7 +111,9 @@ build/oldest/.installed: pyproject.toml requirements/tests.txt
 	$(PYTHON) -m venv build/oldest
 	build/oldest/bin/python -m pip install --quiet uv
 	build/oldest/bin/python -m uv pip install --quiet --resolution lowest-direct --editable .
-	build/oldest/bin/python -m uv pip install --quiet --upgrade-package setuptools --requirement requirements/tests.txt
+	build/oldest/bin/python -m uv pip freeze --exclude-editable --exclude setuptools > build/oldest/lowest.txt
+	build/oldest/bin/python -m uv pip install --quiet --upgrade-package setuptools \
+		--constraint build/oldest/lowest.txt --requirement requirements/tests.txt
 	touch $@
 
 build/newest/.installed: pyproject.toml requirements/tests.txt

@@ -4,12 +4,14 @@ Once CUDA is initialised, which even a Trainer on the CPU brings about, reports 
 `peak_memory_gib` and are timed by events. That cannot be undone, so the two kinds never mix.
 """
 
+import functools
 import inspect
 import os
 import re
 
 import pytest
 import torch
+from click.testing import CliRunner, Result
 
 DEVICE = os.environ.get("TEST_DEVICE")
 NO_DEVICE = 77  # the Makefile knows this exit code
@@ -22,6 +24,11 @@ torch.set_num_threads(1)
 if DEVICE != "cuda":
     os.environ.setdefault("TEST_HIDDEN_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+# Before click 8.2, its runner mixes the two streams, or else leaves standard error out of `output`.
+if "mix_stderr" in inspect.signature(CliRunner).parameters:
+    CliRunner.__init__ = functools.partialmethod(CliRunner.__init__, mix_stderr=False)
+    Result.output = property(lambda result: result.stdout + result.stderr)
 
 
 def pytest_addoption(parser, pluginmanager):

@@ -145,6 +145,8 @@ def test_the_tutorials_report_says_what_the_tutorial_promises(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_generated_tables_are_up_to_date(page):
+    if page.name == "api.md":
+        pytest.importorskip("trl")
     assert generated(page.read_text()) == page.read_text(), "run `python -m scripts.reference`"
 
 

@@ -4,6 +4,7 @@ import itertools
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rlmetrics._arrays import (
@@ -93,8 +94,8 @@ class TokenFacts(NamedTuple):
 
 
 def _take(values: Tensor, slots: AnyArray) -> AnyArray:
-    is_float8 = values.itemsize == 1 and values.is_floating_point()  # `take` has no kernel for it
-    if (fits_numpy(values) and values.is_contiguous()) if values.is_cpu else not is_float8:
+    if values.itemsize == 1 and values.is_floating_point():  # indexing has no kernel for these
+        return as_array(values.view(torch.uint8).take(as_tensor(slots)).view(values.dtype))
+    if fits_numpy(values) and values.is_contiguous():
         return as_array(values).take(slots)
-    at, length = as_tensor(slots), values.shape[1]  # NumPy would first copy all the values
-    return as_array(values[at // length, at % length])
+    return as_array(values.take(as_tensor(slots)))  # NumPy would first copy all the values

@@ -4,12 +4,12 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
-import transformers
 
 import rlmetrics
 from tests.callbacks.trl.test_mixin import PROMPTS, RLMetricsMixin, length, make, model, trl
 from tests.support.runs import kept_samples
 
+transformers = pytest.importorskip("transformers")
 __all__ = ["model"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*experimental", "ignore:.*pin_memory")
 

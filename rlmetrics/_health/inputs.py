@@ -39,6 +39,11 @@ def by_scope(row: Mapping[str, float | None]) -> dict[str, dict[str, float]]:
             scopes.setdefault(place[0], {})[place[1]] = value
             if place[1] == "reward_part":
                 whole[key] = value
+    if GROUPS in whole and whole[GROUPS] == whole.get("health/rewards"):
+        # With one sample per prompt, as in PPO, every group is flat and that means nothing.
+        for scope in scopes.values():
+            scope.pop(NO_SIGNAL, None)
+            scope.pop("group_reward_std", None)
     _derive(whole)
     return scopes
 

@@ -51,6 +51,24 @@ def test_a_reward_that_is_always_0_has_no_signal_from_the_first_step():
     )
 
 
+@pytest.mark.parametrize(("chance", "severity"), [(0.5, "ok"), (0, "error")])
+@pytest.mark.parametrize("groups", [{"group_size": 1}, {"group_ids": list(range(96))}])
+def test_one_sample_per_prompt_has_a_signal_if_the_rewards_differ(
+    groups, chance, severity, tmp_path
+):
+    torch.manual_seed(0)
+    tracker = RLTracker(log_dir=tmp_path)
+    logs, _ = run(
+        tracker,
+        range(40),
+        lambda _: tracker.record_rewards(rewards(chance), by={"env": ENVS}, **groups),
+    )
+    assert logs[-1]["train/zero_variance_group_fraction"] == 1
+    assert max(row["train/health_severity"] for row in logs) == 2 * (severity == "error")
+    assert found(tracker).keys() == ({"no_signal"} if severity == "error" else set())
+    assert rlmetrics.check(tmp_path, mute=["truncated"]).severity == severity
+
+
 def test_a_solved_task_is_ok_and_says_so():
     tracker = RLTracker()
 

@@ -92,9 +92,10 @@ NO_SIGNAL = BuiltinCheck(
     f"rows and about {MIN_GROUPS} groups. The alarm is an error if all groups do. If "
     "nearly all samples pass, or get the best reward seen, the task counts as solved "
     "and the severity is `ok`. Give `passed` with the rewards, or a model that has only "
-    "learnt the format can look solved.",
+    "learnt the format can look solved. With one sample per prompt, as in PPO, a row's samples "
+    "count as one group.",
     why="A group with equal rewards has no advantages, and so gives no gradient.",
-    mute_if="each prompt has one sample by design, as in PPO",
+    mute_if="you check a PPO log whose framework counts each sample as a group",
 )
 
 

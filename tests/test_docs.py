@@ -73,6 +73,16 @@ def test_the_code_on_each_page_runs(page, tmp_path):
     run_blocks(blocks)
 
 
+RECIPES = re.split(r"^## ", (ROOT / "docs" / "recipes.md").read_text(), flags=re.MULTILINE)
+
+
+@pytest.mark.parametrize("recipe", RECIPES[1:], ids=lambda text: text.partition("\n")[0])
+def test_each_recipe_runs_without_the_others(recipe):
+    shared, *own = re.findall(r"```python\n(.*?)```", RECIPES[0] + recipe, re.DOTALL)
+    assert own
+    run_blocks([shared, *own])
+
+
 def _run_recipe(rank, size, marker):
     os.environ |= {"ACCELERATE_USE_CPU": "true", "LT_ACCELERATOR": "cpu", "LT_DEVICES": str(size)}
     first, *others = code_of(ROOT / "docs" / "loops.md")

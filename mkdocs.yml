@@ -5,6 +5,7 @@ theme:
   name: material
   font: false
   features: [navigation.sections, content.code.copy, search.highlight]
+extra_css: [site.css]
 plugins:
   - search:
       separator: '[\s\-,:!=\[\]()"/`]+|\.(?!\d)'

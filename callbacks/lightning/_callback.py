@@ -40,7 +40,7 @@ class RLMetricsCallback(_Callback):
     `sample_mask` and `cu_seqlens`; with `keep_samples=True`, also the texts `prompts` and
     `completions`. For phases and anything else, use `get_tracker`.
 
-    The arguments from `prefix` on are those of `RLTracker`.
+    It also takes every setting of `RLTracker`.
 
     Args:
         on_mismatch: `"warn"` warns of each new cause, place or severity that the diagnosis finds.

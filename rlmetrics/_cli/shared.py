@@ -29,7 +29,7 @@ name_option = click.option(
     "key is left out.",
 )
 mute_option = click.option(
-    "--mute", multiple=True, metavar="CAUSE", help="A cause not to look for, such as truncated."
+    "--mute", multiple=True, metavar="CAUSE", help="A cause to ignore, such as truncated."
 )
 
 

@@ -61,7 +61,7 @@ class StepTokens:
 class Detector:
     """A cause of your own for the gap between sampler and trainer, looked for in every step.
 
-    A test that raises or returns something else costs a warning and its own finding, nothing more.
+    If the test raises an error or returns another type, rlmetrics warns and training continues.
 
     Attributes:
         name: The `cause` of its findings.

@@ -20,11 +20,16 @@ CAUSE_NAMES = (
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause that holds.
+    """One problem that the health checks or the diagnosis found.
 
     Attributes:
-        where: Its place, if any: a slice, a `turn`, a `position`, `positions` or `since_step`.
-        estimate: Its size, if it has one, as `{"temperature": 0.7}`.
+        cause: The problem's name, such as `"reward_collapse"`.
+        severity: `"ok"`, `"warning"` or `"error"`.
+        message: What was seen, and what to try.
+        where: Its place, if any: a slice, a `turn`, a `position` or `positions`. A finding of the
+            run also has `since_step`, at which it began, `raised_step`, at which it was detected,
+            and `until_step` once it has cleared.
+        estimate: Its size, if it has one, such as `{"temperature": 0.7}`.
     """
 
     cause: str
@@ -86,7 +91,7 @@ class Diagnosis:
         evidence: The numbers behind the verdict. Beyond `compared_tokens` and `gen_kl_error`,
             their names depend on the cause, and are meant for reading.
         message: What was seen, and what to check.
-        findings: Every cause that holds: the most severe first, then the one that explains most.
+        findings: Every cause found: the most severe first, then the one that explains most.
         worst: Up to 16 tokens with the largest gaps, worst first.
         unchecked: Each cause that could not be looked for, and the argument that it needs.
     """

@@ -68,7 +68,7 @@ class Rows:
 class Check:
     """A cause of your own for the run's health. It is tested at every row.
 
-    A test that raises or returns something else costs a warning and its own finding, nothing more.
+    If the test raises an error or returns another type, rlmetrics warns and training continues.
 
     Attributes:
         name: The `cause` of its findings.

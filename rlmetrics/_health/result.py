@@ -19,14 +19,14 @@ class Health:
 
     Attributes:
         severity: The highest of the findings that still stand: `"ok"`, `"warning"` or `"error"`.
-        trend: The reward's: `"rising"`, `"flat"`, `"falling"` or `"unknown"`.
+        trend: Whether the reward is `"rising"`, `"flat"`, `"falling"` or `"unknown"`.
         findings: Those of the whole run, the most severe first. `where` has `since_step`,
             `raised_step`, `until_step` once it has cleared, and any slice. `estimate` has the level
             `before` and `after`.
         unchecked: Each cause that could not be looked for, and the key or argument that it needs.
         incidents: The same findings, grouped by having begun together and in the order in which
             they began. Incidents that still stand come first.
-        reward: Its level at the run's start and at its end, if there is one.
+        reward: The reward's level at the run's start and at its end, or `None` without rewards.
     """
 
     severity: Severity

@@ -119,10 +119,9 @@ class Max(Field):
 
 
 class Min(Max):
-    """A field that keeps its smallest term, as `Min("shortest")`. A key reads it as a float.
+    """A field that keeps its smallest term, as `Min("shortest")`. A key reads it as a float."""
 
-    It is stored negated, so that one maximum serves all extremes.
-    """
+    # It is stored negated, so that one maximum serves all extremes.
 
     def stored(self, value: Any) -> Any:
         return -value

@@ -70,7 +70,7 @@ class Run:
 
     @classmethod
     def around(cls, tracker: RLTracker) -> "Run":
-        """Drive a tracker that the user made. It keeps its settings, and goes on raising."""
+        """Wrap a tracker that the user made. It keeps its settings, `on_bad_input` included."""
         state_of(tracker).require_own_loop("step")
         run = object.__new__(cls)
         run._attach(state_of(tracker), OutputReader(None, (), ()))
@@ -86,7 +86,7 @@ class Run:
 
     @property
     def tracker(self) -> RLTracker:
-        """The user's handle. One that is taken in an evaluation records there from any thread."""
+        """The user's tracker. If taken during an evaluation, it records there from any thread."""
         evaluation = self._run.evaluation
         return self._tracker if evaluation is None else tracker_of(self._run, evaluation)
 
@@ -185,7 +185,7 @@ class Run:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[RLTracker]:
-        """Give a tracker whose calls count only if the whole block succeeds. Its end waits."""
+        """Give a tracker whose calls count only if the block succeeds. Leaving it syncs the GPU."""
         draft = OpenStep(self._run, running=False)
         draft.strict = self._step.strict
         yield tracker_of(self._run, OpenEvaluation([draft], is_entered=False))
@@ -265,7 +265,7 @@ class Run:
         return {} if row is None else self._run.training_logs(row)
 
     def begin_evaluation(self, dataloaders: int = 1, *, is_trial: bool = False) -> None:
-        """Pause training, and record apart for each dataloader. A trial raises at bad input."""
+        """Pause training, and record per dataloader. A sanity check (`is_trial`) raises errors."""
         self._run.end_evaluation()
         self._run.training.stopwatch.set_default_phase(PAUSED)
         steps = [OpenStep(self._run, running=False) for _ in range(max(1, dataloaders))]
@@ -282,7 +282,7 @@ class Run:
             self.mark(OTHER)
 
     def evaluation_logs(self, loop: str = "val") -> list[Logs]:
-        """Return each dataloader's logs, from one collective. A trial has none, and needs none."""
+        """Return each dataloader's logs, from one collective. With `is_trial`, return `[]`."""
         evaluation = self._run.evaluation
         if evaluation is not None and not evaluation.is_trial:
             return self._run.evaluation_logs(loop, evaluation)

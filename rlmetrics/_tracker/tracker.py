@@ -52,12 +52,12 @@ class RLTracker(Recording):
     Any thread or asyncio task may record at any time.
 
     Args:
-        on_alarm: `"warn"` warns once when an incident begins or worsens. `"stop"` also ends a
-            trainer's run at an error, with a checkpoint if the trainer saves any. `"ignore"` stays
-            silent. A function is called on the first rank with each finding, when it is raised and
-            when it clears.
-        mute: Causes that are not looked for, as `["truncated"]` for an intended length limit.
-            `"mismatch"` mutes all causes of the diagnosis.
+        on_alarm: `"warn"` warns once when an incident begins or worsens. Under Lightning, TRL
+            and verl, `"stop"` also ends the run at an error, with a checkpoint if the trainer saves
+            any. In your own loop, `"stop"` only warns. `"ignore"` stays silent. A function is
+            called on the first rank with each finding, when it is raised and when it clears.
+        mute: Causes that raise no alarm, such as `["truncated"]` for an intended length limit.
+            `"mismatch"` mutes all causes of the diagnosis. `diagnose()` still names them.
         kl_bands: Noise between sampler and trainer is `ok` up to the first KL, a `warning` up to
             the second, and an `error` above.
         prefix: The text before every key. The default is `"rlmetrics/train/"` under TRL, and

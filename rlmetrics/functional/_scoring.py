@@ -26,7 +26,9 @@ def score_tokens(
     """Return the tokens' log-probs, the entropy, and the log-probs of `top_ids`.
 
     It works in float32, a block of positions at a time, and makes no copy of the logits. The
-    log-probs carry gradients if the logits do, and autograd then keeps each block.
+    log-probs carry gradients if the logits do, and autograd then keeps each block. A negative id is
+    padding: it gets a log-prob of 0, and minus infinity among `top_ids`. An id beyond the
+    vocabulary gets NaN.
 
     Args:
         logits: `[batch, length, vocabulary]`, where `logits[:, i]` predicts `token_ids[:, i]`.
@@ -34,8 +36,9 @@ def score_tokens(
         temperature: The sampler's. The logits are divided by it.
         top_ids: `[batch, length, k]` or such lists, as `read_replies` gives in `sampler_top_ids`.
 
-    A negative id is padding. It gets a log-prob of 0, and minus infinity among `top_ids`. An id
-    beyond the vocabulary gets NaN.
+    Returns:
+        a named tuple of `logprobs` and `entropy`, both `[batch, length]`, and of `top_logprobs`,
+        which is `None` without `top_ids`.
 
     >>> scores = score_tokens(torch.zeros(2, 2, 4), [[1, 3], [2]])
     >>> scores.logprobs.exp().tolist()

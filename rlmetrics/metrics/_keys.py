@@ -29,7 +29,7 @@ class Key:
         value: A function of the totals, which map each field's name to a float. A `Moments` field
             has `count`, `mean`, `variance` and `std`, the last two of the population. The key is
             absent if the function returns `None` or no finite number, divides by zero, or reads an
-            extreme or a mean of no data. Any other error costs a warning and this key.
+            extreme or a mean of no data. Any other error also leaves it out, with a warning.
         per_slice: Whether each slice of `by` gets the key too.
         cumulative: Whether a tracker gives it the totals of the whole run, and not of one step.
         why_invalid: For a key that counts values which were left out: the warning's words after

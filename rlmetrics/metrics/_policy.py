@@ -92,11 +92,11 @@ class PolicySpec(BuiltinSpec):
         ),
         KeyV1(
             "entropy",
-            "`entropy`, or in a step without it, `trainer_entropy`",
+            "mean entropy in nats, from the argument `entropy` or else from `trainer_entropy`",
             lambda t: t["entropy"] / t["entropy_tokens"],
             per_slice=True,
         ),
-        KeyV1("advantage_mean", "the advantage", lambda t: t["advantage"].mean),
+        KeyV1("advantage_mean", "mean advantage", lambda t: t["advantage"].mean),
         KeyV1(
             "advantage_std",
             "population standard deviation of the advantages",

@@ -63,7 +63,7 @@ class TokenSpec(BuiltinSpec):
         *("samples", *_PARTS, "truncated", "flagged_samples", "turns", "samples_with_turns"),
     )
     keys = (
-        KeyV1("num_samples", "samples", lambda t: Count(t["samples"]), per_slice=True),
+        KeyV1("num_samples", "number of samples", lambda t: Count(t["samples"]), per_slice=True),
         KeyV1("num_prompt_tokens", "prompt tokens", lambda t: Count(t["prompt"])),
         KeyV1(
             "num_gen_tokens", "generated tokens", lambda t: Count(t["generation"]), per_slice=True

@@ -45,14 +45,20 @@ _GROUPS = {
 
 
 def api() -> Iterator[str]:
+    anchors: set[str] = set()
     for name in _MODULES:
         module = importlib.import_module(f"rlmetrics{name}")
         yield f"## {module.__name__}\n"
         for member in sorted(module.__all__, key=lambda x: (x != "RLTracker", x.lower())):
             if not inspect.ismodule(value := getattr(module, member)):
-                yield from _entry(f"### {member}", member, value)
+                # Anchors ignore case, so `check` and `extend.Check` need different headings.
+                title = f"{name[1:]}.{member}" if member.lower() in anchors else member
+                anchors.add(member.lower())
+                yield from _entry(f"### {title}", member, value)
                 for method, function in _methods(value):
-                    yield from _entry(f"#### {member}.{method}", method, function)
+                    is_of_class = inspect.ismethod(function)
+                    called = f"{member}.{method}" if is_of_class else method
+                    yield from _entry(f"#### {member}.{method}", called, function)
 
 
 def settings() -> Iterator[str]:

@@ -20,7 +20,8 @@ NOISE = Cause(
     "everywhere, a stale prefix cache, a BOS or chat template that differs, a wrong RoPE base. "
     "Send the trainer's own token ids to a freshly started engine at full precision, and then put "
     "your settings back one by one.",
-    rule="The gaps have no pattern.",
+    rule="The gaps have no pattern. Nearly every healthy run has this cause, with the severity "
+    "`ok`. The headline and the advice apply only above the first of the `kl_bands`.",
     origin="Reduced precision, quantisation, different kernels, or dropout.",
 )
 STALE = Cause(

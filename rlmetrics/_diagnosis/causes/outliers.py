@@ -15,7 +15,7 @@ OUTLIERS = Cause(
     "worst tokens for forced or edited ones, text that was decoded and encoded again, padding "
     "inside the mask, or swapped rows.",
     rule="A few tokens carry most of the divergence. The finding is an error above a KL of 0.1.",
-    origin="Experts that are routed differently, or forced or edited tokens.",
+    origin="A mixture of experts (MoE) that routes differently, or forced or edited tokens.",
 )
 
 MIN_GAP = 1.0  # in nats; rounding alone moves no token by a factor of e

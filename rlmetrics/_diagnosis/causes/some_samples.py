@@ -27,8 +27,8 @@ SOME_SAMPLES = Cause(
     advice="Look for a worker on old weights or other settings, and for entries missing from a "
     "reply: llama-server gives none for a token that ends inside a UTF-8 character. Also check "
     "that `mask` leaves out the padding, and that no text is decoded and encoded again.",
-    rule="Some samples disagree far more than the others. If they are one slice, such as a "
-    "worker, the finding names it.",
+    rule="The samples fall into two sets with very different gaps. If the worse set is one slice, "
+    "such as a worker, the finding names it.",
     origin="A worker on old weights, or entries missing from a reply.",
 )
 

@@ -50,8 +50,8 @@ MISMATCH = BuiltinCheck(
     advice="Check that the weights reach the sampler, and that both sides use the same temperature "
     "and filters. `rlmetrics diagnose` names the cause from saved log-probs.",
     rule="In a log, the KL between sampler and trainer is above `kl_bands`, or has grown "
-    f"{MIN_CLIMB:g} times to near the first band. A declared lag excuses a high level, "
-    "but not a climb. A live run has the diagnosis in place of this check.",
+    f"{MIN_CLIMB:g} times and is near the first band. If the log shows a policy lag, only the "
+    "growth counts. A live run has the diagnosis in place of this check.",
     why="The samples are off-policy, so the gradient is biased.",
     mute_if="importance weights correct for a gap that you know of",
 )

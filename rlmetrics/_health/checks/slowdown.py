@@ -71,9 +71,9 @@ SLOWDOWN = BuiltinCheck(
     headline="Steps have become much slower",
     advice="Look for a slow worker or tool, a full KV cache, swapping, or another job.",
     rule=f"For {SLOW_ROWS} rows, a step takes {MIN_FACTOR:g} times as long and "
-    f"{MIN_SECONDS:g} s more, without as many more tokens. A single phase is enough if "
+    f"{MIN_SECONDS:g} s more, and more tokens do not explain it. One phase is enough if "
     f"it takes {MIN_PHASE_FACTOR:g} times as long and adds {MIN_PHASE_SHARE:.0%} to the "
     "step. The finding then names that phase.",
-    why="The run costs more than it should, and the cause often ends in a crash.",
+    why="The run wastes GPU time, and a leak or a failing worker may later crash it.",
     mute_if="other people share the machine",
 )

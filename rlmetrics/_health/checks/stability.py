@@ -59,7 +59,7 @@ NONFINITE = BuiltinCheck(
     advice="Look for a division by 0 in the grader or the advantages, an empty mask, or a float16 "
     "overflow. A skipped update learns nothing.",
     rule="A reward, a loss, the entropy or the KL to the reference model is NaN or infinite, "
-    f"even if the value was left out. Gradients must be so in {MIN_BAD_GRADIENTS} of "
+    f"even if the means skip that value. For gradients, it takes {MIN_BAD_GRADIENTS} of "
     f"{SCALER_ROWS} rows, because float16's loss scaler skips a few updates by design.",
     why="Either the weights are being destroyed, or updates are skipped and nothing is learnt.",
     mute_if="NaN is how your grader abstains. `sample_mask` is the better way to say that",

@@ -65,7 +65,11 @@ KEYS = (
         "`exp(-d) - 1 + d`, a KL only for small gaps",
         lambda t: t["policy_kl"] / t["tokens"],
     ),
-    KeyV1("token_mult_prob_error", "`exp(abs(d))`", lambda t: t["mult_error"] / t["tokens"]),
+    KeyV1(
+        "token_mult_prob_error",
+        "`exp(abs(d))`, the factor between the two probabilities",
+        lambda t: t["mult_error"] / t["tokens"],
+    ),
     KeyV1(
         "sampling_importance_ratio", "the importance ratio `r`", lambda t: t["ratio"] / t["tokens"]
     ),
@@ -91,7 +95,11 @@ KEYS = (
         "`mean(r)^2 / mean(r^2)`, untruncated",
         lambda t: min(t["ratio"] ** 2 / (t["tokens"] * t["ratio_squared"]), 1.0),
     ),
-    KeyV1("chi_square", "`(r - 1)^2`", lambda t: t["chi_square"] / t["tokens"]),
+    KeyV1(
+        "chi_square",
+        "`(r - 1)^2`, which estimates the chi-square divergence",
+        lambda t: t["chi_square"] / t["tokens"],
+    ),
     KeyV1(
         "max_seq_mult_prob_error",
         "the worst sample's `token_mult_prob_error`",

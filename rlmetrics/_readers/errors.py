@@ -14,3 +14,7 @@ class ReadError(ValueError):
 
 class NotALogError(ReadError):
     """The file is no training log. A search through a folder passes over it."""
+
+
+class UnknownMetricsError(NotALogError):
+    """The file has steps, but no known metric. It may be a log, so a search mentions it."""

@@ -34,6 +34,16 @@ def test_the_verdict_fits_a_screen_and_sets_the_exit_code():
     assert command("check", "bad.jsonl", "--name", "reward=ref_kl").exit_code == 0
 
 
+@pytest.mark.parametrize("step", ["step", "Step", "iteration"])
+def test_a_search_mentions_a_file_with_steps_but_no_known_metric(step):
+    Path("top").mkdir()
+    row = {f"x{n}": n for n in range(20)}
+    Path("top/mine.jsonl").write_text("\n".join(json.dumps(row | {step: n}) for n in (1, 2)))
+    Path("top/data.jsonl").write_text("\n".join(json.dumps(row) for _ in (1, 2)))
+    message = command("check", "top").stderr
+    assert "passed over top/mine.jsonl" in message and "data.jsonl" not in message
+
+
 def test_one_bad_file_does_not_hide_the_others():
     Path("broken.csv").write_text("step,reward\n1,a lot\n")
     result = command("check", "--json", "good.jsonl", "broken.csv", "missing", "bad.jsonl")

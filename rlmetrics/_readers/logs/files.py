@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rlmetrics import _json
 from rlmetrics._readers import text as texts
-from rlmetrics._readers.errors import NotALogError, ReadError
+from rlmetrics._readers.errors import NotALogError, ReadError, UnknownMetricsError
 from rlmetrics._readers.logs import tables
 from rlmetrics._readers.logs.console import read_console
 from rlmetrics._readers.logs.events import is_events, read_events
@@ -125,8 +125,7 @@ def _of_files(folder: Path, names: Sequence[str], request: Request) -> list[Log 
         ]
         if found := [each for each in tried if not isinstance(each, NotALogError)]:
             return found
-        # What has steps, but no known metric, may well be a run's log.
-        skipped += [each for each in tried if re.search(r"It has .*step'", str(each))]
+        skipped += [each for each in tried if isinstance(each, UnknownMetricsError)]
     for error in skipped[:3]:
         request.progress.notify(f"passed over {error}")
     return []
@@ -153,8 +152,8 @@ def _attempt(
         yield from runs.logs(str(name), notes)
     except ReadError as error:
         # In a search, a damaged file is worth a word only if it began as a log.
-        is_damaged = path.suffix == ".gz" and not isinstance(error, NotALogError)
-        is_foreign = is_search and not is_damaged and not runs.has_known_column()
+        is_settled = path.suffix == ".gz" or isinstance(error, NotALogError)
+        is_foreign = is_search and not is_settled and not runs.has_known_column()
         yield (NotALogError(str(error), error.line) if is_foreign else error).of(path)
     except RecordError as error:
         yield ReadError(str(error))

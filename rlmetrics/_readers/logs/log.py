@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from rlmetrics._diagnosis.result import Finding
-from rlmetrics._readers.errors import NotALogError, ReadError
+from rlmetrics._readers.errors import NotALogError, ReadError, UnknownMetricsError
 from rlmetrics._readers.logs.columns import STEPS, Columns, match, plain
 
 MAX_COLUMNS, MAX_RUNS = 100_000, 1000
@@ -98,7 +98,7 @@ class RawRows:
             has = (
                 f"It has {list(self.columns)[:12]!r:.400}" if self.columns else "It has no numbers"
             )
-            raise NotALogError(
+            raise (UnknownMetricsError if columns.steps else NotALogError)(
                 f"none of its columns is a known training metric. {has}. Name yours, as in "
                 "`--name reward=COLUMN`."
             )

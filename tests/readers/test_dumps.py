@@ -175,6 +175,12 @@ def test_a_damaged_or_empty_file_is_named(batch, name):
         assert name in refusal(name)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch may still load the format")
+def test_a_format_that_torch_no_longer_loads_is_named(batch):
+    WRITERS["old.pt"](batch, "old.pt")
+    assert "in the format from before torch 1.6" in refusal("old.pt")
+
+
 class Code:
     def __reduce__(self):
         return os.mkdir, ("ran",)

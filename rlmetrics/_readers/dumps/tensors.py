@@ -58,7 +58,12 @@ def batches(
                 advance(share * size)
     except DumpError:
         raise
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise DumpError(
+                f"{path}: it is damaged, or in the format from before torch 1.6, which torch "
+                f"{torch.__version__} cannot load safely. Save it with `torch.save`'s defaults."
+            ) from None
         raise DumpError(
             f"{path}: it is damaged, or holds objects other than tensors, lists and numbers. Those "
             "could run code, and are never loaded. In a .pt, that includes NumPy arrays; in an "

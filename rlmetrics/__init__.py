@@ -16,7 +16,7 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CriticStats",
@@ -31,6 +31,7 @@ __all__ = [
     "PolicyStats",
     "RLTracker",
     "RewardStats",
+    "RunStopped",
     "Snapshot",
     "StepTime",
     "Throughput",
@@ -52,6 +53,7 @@ _DEFINED_IN = {
     **dict.fromkeys(("check", "load_run"), "_check"),
     "read_replies": "_readers.replies",
     "RLTracker": "_tracker.tracker",
+    "RunStopped": "_tracker.alarms",
     "Snapshot": "_state.snapshot",
     "diagnose": "metrics._mismatch.metric",
 }
@@ -75,6 +77,7 @@ if TYPE_CHECKING:
     from rlmetrics._health.result import Health
     from rlmetrics._readers.replies import read_replies
     from rlmetrics._state.snapshot import Snapshot
+    from rlmetrics._tracker.alarms import RunStopped
     from rlmetrics._tracker.tracker import RLTracker
     from rlmetrics.metrics import (
         CriticStats,

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rlmetrics import _validate
-from rlmetrics._diagnosis.result import CAUSE_NAMES, DEFAULT_KL_BANDS
-from rlmetrics._health.check import Check, checked_checks
+from rlmetrics._diagnosis.result import CAUSE_NAMES, DEFAULT_KL_BANDS, Finding
+from rlmetrics._health.check import Check, checked_checks, keys_of
 from rlmetrics._health.monitor import BUILT_IN, Monitor, checked_mute
-from rlmetrics._health.result import Health, Verdict
+from rlmetrics._health.result import Health, Verdict, stands
 from rlmetrics._readers.errors import ReadError
 from rlmetrics._readers.logs.columns import checked_names
 from rlmetrics._readers.logs.files import Request, find_logs
@@ -92,8 +92,9 @@ def check(
         source: A path that `load_run` reads, or a list of dicts under the keys of rlmetrics, TRL,
             verl or another known framework.
         run, names: As for `load_run`.
-        mute, checks, kl_bands: As for `RLTracker`. A run record brings its own, and these add to
-            them.
+        mute, checks, kl_bands: As for `RLTracker`. A run record brings its own settings. `mute`
+            adds to those, and `kl_bands` replaces them. Of a check that is not given here, the
+            record's findings are taken as stored.
 
     Raises:
         ValueError: If the log cannot be read, or has no known column.
@@ -103,7 +104,7 @@ def check(
     >>> health.severity, health.findings[0].cause, health.findings[0].where["since_step"]
     ('error', 'reward_collapse', 30)
     """
-    wanted = [key for each in checked_checks(checks, BUILT_IN) for key in each.needs]
+    wanted = sorted(keys_of(checked_checks(checks, BUILT_IN)))
     log = _log_of(source, run, Request(checked_names(names), wanted))
     return health_of(log, mute, checks, kl_bands)
 
@@ -115,7 +116,7 @@ def health_of(
     kl_bands: Sequence[float] | None = None,
     watched: Callable[[Iterable[Entry]], Iterable[Entry]] = iter,
 ) -> Health:
-    """Take a log's rows through the checks. A record with a live verdict needs only new checks.
+    """Take a log's rows, and a record's diagnoses, through today's checks.
 
     Args:
         watched: Wraps the rows, as in a progress bar.
@@ -127,20 +128,28 @@ def health_of(
         *settings.get("mute", ()),
     }
     bands = _validate.kl_bands(kl_bands or settings.get("kl_bands", DEFAULT_KL_BANDS))
-    live = log.live_verdict() if isinstance(log, RecordLog) else None
-    checks = [each for each in checks if each.name not in own or not live]
-    skipped = [*muted, *BUILT_IN] if live else list(muted)
-    monitor = Monitor(
-        mute=skipped, checks=checks, kl_bands=bands, is_live=isinstance(log, RecordLog)
-    )
-    warn = WarnOnce()
-    for entry in watched(log.entries()) if checks or not live else ():
+    monitor, warn = Monitor(mute=list(muted), checks=checks, kl_bands=bands), WarnOnce()
+    for entry in watched(log.entries()):
         monitor = monitor.plus(*entry, warn=warn)
-    if not live or not isinstance(log, RecordLog):
-        return monitor.health()
-    muted |= set(CAUSE_NAMES) if "mismatch" in muted else set()
-    added = monitor.verdict()
-    alarms = [(number, each) for number, each in live.alarms if each.cause not in muted]
-    alarms += [(-number, each) for number, each in added.alarms]
-    unchecked = {cause: need for cause, need in live.unchecked.items() if cause not in muted}
-    return Verdict(tuple(alarms), unchecked | dict(added.unchecked)).health(log.rewards)
+    verdict = monitor.verdict()
+    if isinstance(log, RecordLog):
+        verdict = _with_stored(verdict, log, {*muted, *(each.name for each in checks)})
+    return verdict.health(monitor.curve)
+
+
+def _with_stored(replayed: Verdict, log: RecordLog, skipped: set[str]) -> Verdict:
+    """Add what a replay cannot find: the user's own causes, and alarms that rest on lost steps."""
+    stored = log.stored_verdict()
+    own = {*log.settings.get("checks", ())} - skipped
+    of_gap = {*CAUSE_NAMES, *log.settings.get("detectors", ())}
+    found = [(each.cause, each.place) for _, each in replayed.alarms if stands(each)]
+
+    def is_taken(finding: Finding) -> bool:
+        if log.has_every_step or finding.cause in own | skipped | of_gap:
+            return finding.cause in own
+        is_alarm = stands(finding) and finding.severity != "ok"
+        return is_alarm and (finding.cause, finding.place) not in found
+
+    unchecked = {cause: need for cause, need in stored.unchecked.items() if cause in own}
+    joined = replayed.joined_by(stored, is_taken)
+    return joined._replace(unchecked={**replayed.unchecked, **unchecked})

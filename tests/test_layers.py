@@ -12,6 +12,7 @@ LAYERS = [
     *(
         "_validate",
         "_json",
+        "_migrations",
         "_locks",
         "_text",
         "_warnings",

@@ -43,9 +43,6 @@ class RLMetricsCallback(_Callback):
     It also takes every setting of `RLTracker`.
 
     Args:
-        on_mismatch: `"warn"` warns of each new cause, place or severity that the diagnosis finds.
-            `"stop"` also ends the run at an error, except for `stale`. Lightning first waits for
-            `min_steps` and `min_epochs`. `"ignore"` skips the diagnosis.
         by: What to slice by: entries of Lightning's dict, columns of TRL's dataset, or fields of
             verl's batch. The default under verl is `data_source`.
         group_size: How many adjacent samples share a prompt. The per-group reward keys need this or
@@ -69,7 +66,6 @@ class RLMetricsCallback(_Callback):
         group_size: int | None = None,
         grad_norm: bool = True,
         prog_bar: Sequence[str] = ("reward", "throughput_per_gpu", "js_divergence_error"),
-        on_mismatch: Literal["warn", "stop", "ignore"] = "warn",
         summary: bool = True,
         by: Sequence[str] = (),
         values: Sequence[str] | Mapping[str, Sequence[str]] = (),
@@ -102,6 +98,7 @@ class RLMetricsCallback(_Callback):
         mute: Sequence[str] = (),
         checks: Sequence[Check] = (),
         keep_samples: bool | None = None,
+        diagnose: bool = True,
     ) -> None:
         settings = {name: x for name, x in locals().items() if name not in _NOT_OF_THE_RUN}
         self._every_n_steps = _count("every_n_steps", every_n_steps, least=1)

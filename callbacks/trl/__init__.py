@@ -55,8 +55,8 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
     Use it as `class Trainer(RLMetricsMixin, GRPOTrainer)`.
 
     Args:
-        rlmetrics_settings: Settings of `RLTracker`, `on_mismatch`, and `by`: a list of the
-            dataset's columns to slice by.
+        rlmetrics_settings: Settings of `RLTracker`, and `by`: a list of the dataset's columns to
+            slice by.
     """
 
     _signature_columns: Any  # the Trainer's

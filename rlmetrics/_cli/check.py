@@ -5,7 +5,6 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -61,7 +60,7 @@ def check(paths: Sequence[Path], as_json: bool, names: Sequence[str], mute: Sequ
 def _as_json(log: Log, health: Health) -> str:
     found = {"run": log.name, "severity": health.severity, "trend": health.trend}
     more = {"framework": log.framework, "columns": log.taken, "notes": log.notes}
-    findings = [asdict(finding) for finding in health.findings]
+    findings = list(map(shared.finding_as_json, health.findings))
     return json.dumps({**found, "findings": findings, "unchecked": health.unchecked, **more})
 
 

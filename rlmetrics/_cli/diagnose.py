@@ -68,6 +68,7 @@ def diagnose(
     if as_json:
         printed = asdict(found.diagnosis) | {"values": found.values}
         del printed["evidence"]
+        printed["findings"] = list(map(shared.finding_as_json, found.diagnosis.findings))
         click.echo(json.dumps(printed, allow_nan=False))
     else:
         _print(found, loaded)

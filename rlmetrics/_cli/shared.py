@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import click
 from tqdm import tqdm
 
+from rlmetrics._diagnosis.result import Finding
 from rlmetrics._text import visible
 
 T = TypeVar("T")
@@ -71,6 +72,10 @@ def counted(items: Iterable[T], total: int | None) -> Iterable[T]:
         delay=1,
         disable=not total,
     )
+
+
+def finding_as_json(finding: Finding) -> dict[str, Any]:
+    return {name: value for name, value in vars(finding).items() if name != "by_kl"}
 
 
 def say(text: str, *, err: bool = False) -> None:

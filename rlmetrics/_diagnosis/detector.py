@@ -182,7 +182,7 @@ def _observation(detector: Detector, result: object) -> Observation | None:
         raise ValueError(f"'estimate' must hold finite numbers, not {estimate!r:.80}.")
     return Observation(
         detector.name,
-        f"{detector.headline.rstrip('.')}. {text}" if detector.headline else str(text),
+        str(text),
         estimate={str(name): float(size) for name, size in estimate.items()},
         where={str(axis): str(x) if isinstance(x, str) else int(x) for axis, x in where.items()},
     )

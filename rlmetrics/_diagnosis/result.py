@@ -1,7 +1,7 @@
 """What a diagnosis returns."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal
 
 Severity = Literal["ok", "warning", "error"]
@@ -18,6 +18,9 @@ CAUSE_NAMES = (
 )
 
 
+_STEPS = ("since_step", "raised_step", "until_step")
+
+
 @dataclass(frozen=True)
 class Finding:
     """One problem that the health checks or the diagnosis found.
@@ -25,32 +28,69 @@ class Finding:
     Attributes:
         cause: The problem's name, such as `"reward_collapse"`.
         severity: `"ok"`, `"warning"` or `"error"`.
-        message: What was seen, and what to try.
-        where: Its place, if any: a slice, a `turn`, a `position` or `positions`. A finding of the
-            run also has `since_step`, at which it began, `raised_step`, at which it was detected,
-            and `until_step` once it has cleared.
+        seen: What the data shows.
+        place: Where it shows, if not everywhere: a slice, a reward `part`, a `phase`, a `turn`, a
+            `position` or `positions`.
         estimate: Its size, if it has one, such as `{"temperature": 0.7}`.
+        headline: The problem in a few words, if its check or detector has them.
+        advice: What to try.
+        since_step, raised_step, until_step: The steps at which it began, was detected and cleared,
+            or `None`. A finding of the run has the first two.
+        by_kl: For a gap that is graded by its KL: its severity below, between and above `kl_bands`.
+        message: The headline, what was seen and the advice, as one text.
+        where: The place and the steps, as one dict.
     """
 
     cause: str
     severity: Severity
-    message: str
-    where: dict[str, Any] = field(default_factory=dict)
+    seen: str
+    place: dict[str, Any] = field(default_factory=dict)
     estimate: dict[str, float] = field(default_factory=dict)
+    _: KW_ONLY
+    headline: str = ""
+    advice: str = ""
+    since_step: int | None = None
+    raised_step: int | None = None
+    until_step: int | None = None
+    by_kl: tuple[Severity, ...] = field(default=(), repr=False)
+    message: str = field(init=False, repr=False, compare=False)
+    where: dict[str, Any] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # A test's `where` may name a step beside the place.
+        place = {name: x for name, x in self.place.items() if name not in _STEPS}
+        steps = {name: int(x) for name, x in self.place.items() if name in _STEPS}
+        steps |= {name: x for name in _STEPS if (x := getattr(self, name)) is not None}
+        headline = self.headline.rstrip(".")
+        sentences = (headline and f"{headline}.", self.seen, self.advice)
+        vars(self).update(
+            steps,
+            place=place,
+            headline=headline,
+            by_kl=tuple(self.by_kl),
+            message=" ".join(filter(None, sentences)),
+            where=place | steps,
+        )
 
     def __str__(self) -> str:
-        until = self.where.get("until_step")
-        cleared = "" if until is None else f", cleared at step {until}"
+        cleared = "" if self.until_step is None else f", cleared at step {self.until_step}"
         return f"{self.cause} ({self.severity}{cleared}): {self.message}"
 
 
-def alarm_of(finding: Finding) -> str:
-    """What makes findings one alarm. A position wavers, so only its order of size counts."""
-    where = {key: value for key, value in finding.where.items() if key != "since_step"}
-    where |= {"positions": True} if "positions" in where else {}
-    if isinstance(position := where.get("position"), int):
-        where["position"] = position.bit_length() // 2
-    return f"{finding.cause} {finding.severity} {sorted(where.items())}"
+def stored(finding: Finding) -> dict[str, Any]:
+    """The arguments that make the finding again, without the empty ones."""
+    given = {each.name: getattr(finding, each.name) for each in fields(Finding) if each.init}
+    return {name: x for name, x in given.items() if x or x == 0 or name == "seen"}
+
+
+def band_of(kl: float, kl_bands: Sequence[float]) -> int:
+    """The index into a finding's `by_kl`."""
+    return sum(kl > band for band in kl_bands)
+
+
+def slices_of(finding: Finding) -> dict[str, Any]:
+    """A finding's place, without the positions, which waver from step to step."""
+    return {name: x for name, x in finding.place.items() if name not in ("position", "positions")}
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,15 @@ from rlmetrics._diagnosis.detector import Detector, Warn, run_detectors
 from rlmetrics._diagnosis.evidence import Evidence
 from rlmetrics._diagnosis.gaps import ENOUGH_TOKENS, Gaps
 from rlmetrics._diagnosis.places import placed
-from rlmetrics._diagnosis.result import SEVERITIES, Diagnosis, Finding, Numbers, WorstToken
+from rlmetrics._diagnosis.result import (
+    SEVERITIES,
+    Diagnosis,
+    Finding,
+    Numbers,
+    Severity,
+    WorstToken,
+    band_of,
+)
 from rlmetrics._diagnosis.search import find_faults
 from rlmetrics._diagnosis.tokens import Tokens
 
@@ -42,9 +51,10 @@ _ENTROPY_OF_MORE = (
 
 
 def nothing_to_diagnose() -> Diagnosis:
-    message = "No log-probs were reported. Record some, and end the step first."
+    advice = "Record some, and end the step first."
+    finding = Finding("unknown", "warning", "No log-probs were reported.", advice=advice)
     counts = {"compared_tokens": 0, "invalid_logprob_tokens": 0}
-    return _diagnosis([Finding("unknown", "warning", message)], counts, ())
+    return _diagnosis([finding], counts, ())
 
 
 def diagnose_evidence(
@@ -91,50 +101,55 @@ def _diagnose(
     # A filter in the trainer makes the tokens that it cuts invalid. Otherwise the rest says little.
     is_filtered = any(each.cause == "sampling_filter" for each in observations)
     if invalid >= max(count, ENOUGH_TOKENS / 2) and not is_filtered:
-        message = (
-            f"{invalid:,} of {count + invalid:,} tokens are invalid. Check for NaN in either "
-            "model, and that both sides are log-probs: not losses, probabilities or logits."
+        seen = f"{invalid:,} of {count + invalid:,} tokens are invalid."
+        advice = (
+            "Check for NaN in either model, and that both sides are log-probs: not losses, "
+            "probabilities or logits."
         )
-        return _diagnosis([Finding("unknown", "error", message)], numbers, evidence.worst)
+        finding = Finding("unknown", "error", seen, advice=advice)
+        return _diagnosis([finding], numbers, evidence.worst)
     if not observations:
-        message = "No valid tokens were compared. Check the mask, and that both are log-probs."
-        return _diagnosis([Finding("unknown", "warning", message + left_out)], numbers, ())
+        seen = f"No valid tokens were compared.{left_out}"
+        advice = "Check the mask, and that both are log-probs."
+        return _diagnosis([Finding("unknown", "warning", seen, advice=advice)], numbers, ())
 
     # A run must not be stopped for a handful of tokens, for copies of them, or for one.
     is_thin = min(count, int(tokens.is_distinct.sum()) or count) < ENOUGH_TOKENS
     is_thin = is_thin or _rests_on_one_token(evidence)
-    ranked = [
-        (_severity(each, keys["gen_kl_error"], kl_bands, is_thin), each) for each in observations
-    ]
-    ranked.sort(key=lambda pair: (-pair[0], -pair[1].explains))
+    kl = keys["gen_kl_error"]
+    band, totals = band_of(kl, kl_bands), f"KL {kl:.2g} over {_tokens(count)}.{left_out}"
+    graded = [(_by_kl(each, kl, is_thin), each) for each in observations]
+    graded.sort(key=lambda pair: (-SEVERITIES.index(pair[0][band]), -pair[1].explains))
     findings = []
-    totals = f"KL {keys['gen_kl_error']:.2g} over {_tokens(count)}.{left_out}"
-    for severity, each in ranked:
-        message = f"{each.text} {totals}"
-        if severity or each.cause == "unknown":
-            message += f" {each.advice or CAUSES[each.cause].advice}"
+    for by_kl, each in graded:
+        advice = ""
+        if by_kl[band] != "ok" or each.cause == "unknown":
+            advice = each.advice or CAUSES[each.cause].advice
         is_like_one = each.cause in _LIKE_A_PENALTY and "positions" not in each.where
         if is_like_one and not tokens.has("token_ids"):
-            message += " A penalty can look the same; pass `token_ids` to tell."
-        findings.append(
-            Finding(each.cause, SEVERITIES[severity], message, each.where, each.estimate)
-        )
+            advice += " A penalty can look the same; pass `token_ids` to tell."
+        findings.append(_finding(each, by_kl[band], totals, advice=advice, by_kl=by_kl))
         numbers = {**each.evidence, **numbers}
     if has_bad_entropy:
         findings = _with_note(findings, _LOW_ENTROPY if is_too_low else _ENTROPY_OF_MORE)
     if measured.are_unfit(evidence.totals):
         findings = _with_note(findings, measured.UNFIT)
     for detector, each in run_detectors(detectors, tokens, keys, warn):
-        message = f"{each.text} {totals} {detector.advice}".rstrip()
+        words = {"headline": detector.headline, "advice": detector.advice}
         findings = [finding for finding in findings if finding.severity != "ok"]
-        findings.append(Finding(each.cause, detector.severity, message, each.where, each.estimate))
+        findings.append(_finding(each, detector.severity, totals, **words))
         findings.sort(key=_rank)
     return replace(_diagnosis(findings, numbers, evidence.worst), unchecked=_unchecked(evidence))
 
 
+def _finding(found: Observation, severity: Severity, totals: str, **more: Any) -> Finding:
+    seen = f"{found.text} {totals}"
+    return Finding(found.cause, severity, seen, found.where, found.estimate, **more)
+
+
 def _rank(finding: Finding) -> tuple[int, bool]:
     """A user's own cause says more than a grade, or than a bare list of positions."""
-    is_vague = not is_fault(finding.cause) or "positions" in finding.where
+    is_vague = not is_fault(finding.cause) or "positions" in finding.place
     return -SEVERITIES.index(finding.severity), is_vague
 
 
@@ -150,8 +165,10 @@ def _with_note(findings: list[Finding], note: str) -> list[Finding]:
     """An argument that cannot be right must not let a fault pass as `ok`."""
     first, *others = findings
     if first.severity == "ok":
-        return [Finding("unknown", "warning", f"{note} {first.message}")]
-    return [replace(first, message=f"{first.message} {note}"), *others]
+        first, others = Finding("unknown", "warning", first.seen, by_kl=first.by_kl), []
+    by_kl = tuple("warning" if each == "ok" else each for each in first.by_kl)
+    advice = f"{first.advice} {note}".lstrip()
+    return [replace(first, advice=advice, by_kl=by_kl), *others]
 
 
 def _diagnosis(
@@ -223,15 +240,15 @@ def _hints(evidence: Evidence) -> str:
     return f" Pass {'; '.join(hints)}." if hints else ""
 
 
-def _severity(found: Observation, kl: float, kl_bands: Sequence[float], is_thin: bool) -> int:
-    """Return an index of `SEVERITIES`."""
-    least = SEVERITIES.index(CAUSES[found.cause].min_severity)
-    if least == 2 or found.cause == "exact":
-        return least
-    graded = sum(kl > band for band in kl_bands)
+def _by_kl(found: Observation, kl: float, is_thin: bool) -> tuple[Severity, ...]:
+    """The severity below, between and above the bands."""
+    least = CAUSES[found.cause].min_severity
+    if least == "error" or found.cause == "exact":
+        return least, least, least
+    most: Severity = "warning" if is_thin else "error"
     if found.cause == "outliers":
-        graded = 2 * (kl > outliers.MAX_ROUTINE_KL)
-    return max(int(is_fault(found.cause)), min(graded, 1) if is_thin else graded)
+        return (most if kl > outliers.MAX_ROUTINE_KL else least,) * 3
+    return least, "warning", most
 
 
 def _rests_on_one_token(evidence: Evidence) -> bool:

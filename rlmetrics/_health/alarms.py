@@ -1,32 +1,28 @@
 """Turns symptoms into alarms that are raised, worsen and clear, and groups those into incidents."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from rlmetrics._diagnosis.result import SEVERITIES, Finding
-from rlmetrics._health.check import Check, Symptom
-from rlmetrics._health.checks import CHECKS
-from rlmetrics._health.inputs import where_of
+from rlmetrics._diagnosis.result import SEVERITIES, Finding, stored
+from rlmetrics._health.check import Subject
 from rlmetrics._health.result import beginning, stands, worst
 
 TOGETHER_ROWS = 20  # one fault shows in the other keys within this many rows
 
-DIAGNOSIS = "diagnosis"  # the start of the keys of the diagnosis's alarms
 _MAX_CLEARED = 64
 _MAX_DOUBLINGS = 4
 
 
 class Alarm(NamedTuple):
-    """A finding, and what deciding its future needs.
+    """A finding of the run, and what deciding its future needs.
 
     Attributes:
-        key: Its check and its scope.
         quiet: The rows since its symptom was last seen, the first of which had `quiet_since`.
-        returns: How often this check had cleared in this scope before.
+        returns: How often an alarm about its subject had cleared before.
     """
 
-    key: str
+    subject: Subject
     finding: Finding
     incident: int
     quiet: int = 0
@@ -43,7 +39,7 @@ class Event(NamedTuple):
 
 
 class Alarms:
-    """Copy it before each row, and the earlier one stays as it was.
+    """A run's standing and cleared alarms. Copy it before each row, and the earlier one stays.
 
     Attributes:
         pending: For each symptom that has not lasted yet: its rows so far, and its first step.
@@ -51,9 +47,9 @@ class Alarms:
     """
 
     def __init__(self) -> None:
-        self.standing: dict[str, Alarm] = {}
+        self.standing: dict[Subject, Alarm] = {}
         self.cleared: tuple[Alarm, ...] = ()
-        self.pending: dict[str, tuple[float, int]] = {}
+        self.pending: dict[Subject, tuple[float, int]] = {}
         self.incidents = 0
         self.events: list[Event] = []
 
@@ -63,69 +59,82 @@ class Alarms:
         other.cleared, other.incidents = self.cleared, self.incidents
         return other
 
+    @property
+    def every(self) -> tuple[Alarm, ...]:
+        return (*self.cleared, *self.standing.values())
+
+    @property
+    def new_error(self) -> Finding | None:
+        """The finding that made an incident an error in the latest row."""
+        news = (event.alarm.finding for event in self.events if event.is_news)
+        return next((finding for finding in news if finding.severity == "error"), None)
+
+    @property
+    def has_new_gap(self) -> bool:
+        """Whether the latest row raised an alarm of the diagnosis, or made one worse."""
+        return any(
+            e.kind != "cleared" and e.alarm.subject.source == "diagnosis" for e in self.events
+        )
+
     def seen(
-        self, key: str, check: Check, scope: str, symptom: Symptom, step: int, stride: float
+        self, subject: Subject, finding: Finding, for_rows: int, step: int, stride: float
     ) -> None:
-        """Count a row with a symptom. `stride` is the steps per row."""
-        severity = symptom.get("severity", check.severity)
-        if alarm := self.standing.get(key):
-            self.standing[key] = alarm._replace(quiet=0) if alarm.quiet else alarm
-            if SEVERITIES.index(severity) > SEVERITIES.index(alarm.finding.severity):
-                finding = _finding(check, scope, symptom, step, step)
-                times = {name: alarm.finding.where[name] for name in ("since_step", "raised_step")}
-                finding = replace(finding, where=finding.where | times)
+        """Count a row that shows the finding. `stride` is the steps per row."""
+        if alarm := self.standing.get(subject):
+            self.standing[subject] = alarm._replace(quiet=0) if alarm.quiet else alarm
+            if SEVERITIES.index(finding.severity) > SEVERITIES.index(alarm.finding.severity):
+                since, raised = beginning(alarm.finding)
+                finding = replace(finding, since_step=since, raised_step=raised, until_step=None)
                 # What was only noted so far becomes an alarm now.
                 is_new = alarm.finding.severity == "ok"
-                incident = self._incident_of(key, finding, stride) if is_new else alarm.incident
+                incident = self._incident_of(subject, finding, stride) if is_new else alarm.incident
                 alarm = alarm._replace(finding=finding, quiet=0, incident=incident)
                 self._put("raised" if is_new else "worsened", alarm)
             return
-        rows, first = self.pending.pop(key, (0, step))
-        since = symptom.get("where", {}).get("since_step", step)
-        if rows + 1 < check.for_rows:
-            self.pending[key] = rows + 1, min(first, since)
+        rows, since = self.pending.pop(subject, (0, step))
+        if finding.since_step is not None:
+            since = min(since, finding.since_step)
+        if rows + 1 < for_rows:
+            self.pending[subject] = rows + 1, since
             return
-        finding = _finding(check, scope, symptom, min(first, since), step)
-        returns = max((each.returns + 1 for each in self.cleared if each.key == key), default=0)
-        incident = self._incident_of(key, finding, stride)
-        self._put("raised", Alarm(key, finding, incident, returns=returns))
+        finding = replace(finding, since_step=since, raised_step=step, until_step=None)
+        earlier = (each.returns + 1 for each in self.cleared if each.subject == subject)
+        incident = self._incident_of(subject, finding, stride)
+        self._put("raised", Alarm(subject, finding, incident, returns=max(earlier, default=0)))
 
-    def not_seen(self, key: str, clear_rows: int, step: int, *, forgets: bool = True) -> None:
+    def not_seen(
+        self, subject: Subject, clear_rows: int, step: int, *, forgets: bool = True
+    ) -> None:
         """Count a row without the symptom. Unless it `forgets`, a gap only sets the count back."""
-        if key in self.pending:
-            rows, first = self.pending.pop(key)
+        if subject in self.pending:
+            rows, first = self.pending.pop(subject)
             if not forgets and rows > 0.5:
-                self.pending[key] = rows - 0.5, first
-        if not (alarm := self.standing.get(key)):
+                self.pending[subject] = rows - 0.5, first
+        if not (alarm := self.standing.get(subject)):
             return
         since = alarm.quiet_since if alarm.quiet else step
-        alarm = self.standing[key] = alarm._replace(quiet=alarm.quiet + 1, quiet_since=since)
+        alarm = self.standing[subject] = alarm._replace(quiet=alarm.quiet + 1, quiet_since=since)
         if alarm.quiet >= clear_rows << min(alarm.returns, _MAX_DOUBLINGS):
-            finding = replace(alarm.finding, where=alarm.finding.where | {"until_step": since})
-            del self.standing[key]
-            alarm = alarm._replace(finding=finding)
+            del self.standing[subject]
+            alarm = alarm._replace(finding=replace(alarm.finding, until_step=since))
             self.cleared = _bounded((*self.cleared, alarm))
             self.events.append(Event("cleared", alarm))
 
     def members(self, incident: int) -> list[Finding]:
         """An incident's findings, in the order in which they began."""
-        found = [
-            a.finding for a in (*self.cleared, *self.standing.values()) if a.incident == incident
-        ]
-        return sorted(found, key=beginning)
+        return sorted((a.finding for a in self.every if a.incident == incident), key=beginning)
 
     def _put(self, kind: Literal["raised", "worsened"], alarm: Alarm) -> None:
         before = worst([each for each in self.members(alarm.incident) if stands(each)])
         is_news = SEVERITIES.index(alarm.finding.severity) > SEVERITIES.index(before)
-        self.standing[alarm.key] = alarm
+        self.standing[alarm.subject] = alarm
         self.events.append(Event(kind, alarm, is_news))
 
-    def _incident_of(self, key: str, finding: Finding, stride: float) -> int:
-        since = int(finding.where["since_step"])
+    def _incident_of(self, subject: Subject, finding: Finding, stride: float) -> int:
         for other in self.standing.values():
-            apart = abs(since - int(other.finding.where["since_step"]))
+            apart = abs(beginning(finding)[0] - beginning(other.finding)[0])
             # One fault can read as several of the diagnosis's causes, as it grows.
-            is_one_gap = key.startswith(DIAGNOSIS) and other.key.startswith(DIAGNOSIS)
+            is_one_gap = subject.source == other.subject.source == "diagnosis"
             are_alarms = "ok" not in (finding.severity, other.finding.severity)
             if are_alarms and (is_one_gap or apart <= TOGETHER_ROWS * stride):
                 return other.incident
@@ -133,29 +142,24 @@ class Alarms:
         return self.incidents
 
     def state(self) -> dict[str, Any]:
-        alarms = (*self.cleared, *self.standing.values())
-        stored = [alarm._asdict() | {"finding": asdict(alarm.finding)} for alarm in alarms]
-        return {"alarms": stored, "pending": self.pending, "incidents": self.incidents}
+        return {
+            "alarms": [a._asdict() | {"finding": stored(a.finding)} for a in self.every],
+            "pending": [[subject, *counted] for subject, counted in self.pending.items()],
+            "incidents": self.incidents,
+        }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Alarms":
         loaded = cls()
         alarms = [
-            Alarm(**each | {"finding": Finding(**each["finding"])}) for each in state["alarms"]
+            Alarm(**a | {"subject": Subject(*a["subject"]), "finding": Finding(**a["finding"])})
+            for a in state["alarms"]
         ]
-        loaded.standing = {alarm.key: alarm for alarm in alarms if stands(alarm.finding)}
+        loaded.standing = {alarm.subject: alarm for alarm in alarms if stands(alarm.finding)}
         loaded.cleared = tuple(alarm for alarm in alarms if not stands(alarm.finding))
-        loaded.pending = {key: (rows, step) for key, (rows, step) in state["pending"].items()}
+        loaded.pending = {Subject(*each): (rows, step) for each, rows, step in state["pending"]}
         loaded.incidents = int(state["incidents"])
         return loaded
-
-
-def _finding(check: Check, scope: str, symptom: Symptom, since: int, step: int) -> Finding:
-    where = where_of(scope) | symptom.get("where", {}) | {"since_step": since, "raised_step": step}
-    headline = f"{check.headline.rstrip('.')}. " if check.headline and check not in CHECKS else ""
-    message = f"{headline}{symptom['text']} {check.advice}".rstrip()
-    severity = symptom.get("severity", check.severity)
-    return Finding(check.name, severity, message, where, symptom.get("estimate", {}))
 
 
 def _bounded(cleared: tuple[Alarm, ...]) -> tuple[Alarm, ...]:

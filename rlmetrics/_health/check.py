@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rlmetrics import _validate
 from rlmetrics._diagnosis.result import SEVERITIES, Finding
@@ -15,16 +15,30 @@ PART = "reward_part/"
 _MAX_CHECKS = 64
 
 
+class Subject(NamedTuple):
+    """What an alarm is about. No two standing alarms have the same.
+
+    Attributes:
+        scope: Empty for the whole run, or else a slice or a reward part.
+        source: A check, a check whose findings are only notes, or the steps' diagnoses.
+    """
+
+    cause: str
+    scope: str
+    source: Literal["check", "note", "diagnosis"]
+
+
 class Rows:
     """The latest rows of the run, or of one slice, as a check's test sees them.
 
     `rows[key]` is a tuple of the key's latest 40 finite values, the newest last. It is empty for a
-    key that has not been logged, or that is not in the check's `needs`.
+    key that has not been logged, or that no check has declared.
 
     Attributes:
         step: The step of the newest row.
         latest: That row, with all its keys. Its values may be NaN.
         whole: The same for the whole run, where these are a slice's rows.
+        diagnosis: The findings of the step's diagnosis, or `None` if it had none.
         alarm: The check's finding while it stands, and else `None`. A test can use it to clear at
             a lower threshold than it raises at.
     """
@@ -35,10 +49,11 @@ class Rows:
         latest: Mapping[str, Mapping[str, float]],
         scope: str,
         scopes: Mapping[str, Mapping[str, Series]],
-        standing: Container[str],
+        standing: Container[Subject],
         kl_bands: Sequence[float],
+        diagnosis: Sequence[Finding] | None,
     ) -> None:
-        self.step, self.kl_bands = step, kl_bands
+        self.step, self.kl_bands, self.diagnosis = step, kl_bands, diagnosis
         self.latest, self.whole = latest[scope], latest[""]
         self.alarm: Finding | None = None
         self._standing = standing
@@ -52,7 +67,7 @@ class Rows:
 
     def stands(self, cause: str) -> bool:
         """Whether another check's alarm stands for the whole run."""
-        return f"{cause} " in self._standing
+        return Subject(cause, "", "check") in self._standing
 
     def series_under(self, start: str) -> dict[str, Series]:
         """The series of the keys that begin so, by the rest of their names."""
@@ -66,26 +81,33 @@ class Rows:
 
 @dataclass(frozen=True)
 class Check:
-    """A cause of your own for the run's health. It is tested at every row.
+    """A cause for the run's health, tested at every row. The built-in ones are made like yours.
 
     If the test raises an error or returns another type, rlmetrics warns and training continues.
 
     Attributes:
         name: The `cause` of its findings.
         test: A function of the latest rows, where `rows[key]` holds a key's last 40 values,
-            `rows.step` is the newest step, and `rows.alarm` is the check's finding while it stands.
+            `rows.step` is the newest step, `rows.latest` is that row, `rows.diagnosis` has its
+            diagnosis's findings or is `None`, `rows.alarm` is the check's finding while it stands,
+            and `rows.stands(cause)` says whether another check's does.
             It returns `None`, or a sentence that says what it saw, or a dict with that sentence as
             `"text"` and any of a finding's `"where"`, `"estimate"` and `"severity"`. Every rank
             runs it on the same rows, so it must not draw at random.
         needs: The keys that it reads, without their prefix. It runs at each row that has any.
-        severity: `"warning"` or `"error"`.
+        reads: Further keys that it reads where they are there.
+        requires: Further keys without which its cause is listed as unchecked.
+        needs_text: What `unchecked` says that it needs. By default, the first key of `needs`.
+        severity: `"warning"` or `"error"`, or `"ok"` for a finding that is only noted.
         min_rows: It is not run before a key of `needs` has this many rows.
         for_rows: The alarm is raised once the test has held in this many rows in succession.
         clear_rows: It clears after this many rows in which the test did not hold. That doubles each
             time that the alarm comes back, so that it does not flap.
         per_slice: It also runs on the rows of each slice of `by`.
-        headline: The problem in a few words. It opens the message of a check of your own.
+        headline: The problem in a few words. It opens the message.
         advice: What to try first. It closes the message.
+        rule, why, mute_if: For a manual: when the alarm is raised, why the problem matters, and
+            when the alarm is a false one. The page of causes is generated from the built-in ones'.
 
     >>> import rlmetrics
     >>> def test(rows):
@@ -101,6 +123,9 @@ class Check:
     test: Callable[[Rows], str | Mapping[str, Any] | None]
     _: KW_ONLY
     needs: Sequence[str]
+    reads: Sequence[str] = ()
+    requires: Sequence[str] = ()
+    needs_text: str = ""
     severity: Literal["ok", "warning", "error"] = "warning"
     min_rows: int = 1
     for_rows: int = 3
@@ -108,51 +133,44 @@ class Check:
     per_slice: bool = False
     headline: str = ""
     advice: str = ""
+    rule: str = ""
+    why: str = ""
+    mute_if: str = ""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.isidentifier():
             raise ValueError(f"A check's `name` must be like 'tools_down', not {self.name!r}.")
         if not callable(self.test):
             raise TypeError(f"A check's `test` must be a function, not {self.test!r}.")
-        needs = (
-            (self.needs,) if isinstance(self.needs, str) else _validate.items("needs", self.needs)
-        )
-        if not needs or not all(isinstance(key, str) for key in needs):
-            raise ValueError(f"`needs` must list the keys that the test reads, not {self.needs!r}.")
-        object.__setattr__(self, "needs", needs)
+        for name in ("needs", "reads", "requires"):
+            given = getattr(self, name)
+            keys = (given,) if isinstance(given, str) else _validate.items(name, given)
+            if not all(isinstance(key, str) for key in keys) or (name == "needs" and not keys):
+                raise ValueError(f"`{name}` must list keys that the test reads, not {given!r}.")
+            object.__setattr__(self, name, keys)
         _validate.choice("severity", self.severity, SEVERITIES)
         _validate.flag("per_slice", self.per_slice)
         for name in ("min_rows", "for_rows", "clear_rows"):
             _validate.count(name, getattr(self, name))
-        for name in ("headline", "advice"):
+        for name in ("needs_text", "headline", "advice"):
             if not isinstance(value := getattr(self, name), str):
                 raise TypeError(f"A check's `{name}` must be a string, not {value!r}.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class BuiltinCheck(Check):
-    """One of the library's checks. The manual's page of causes is generated from these.
-
-    Attributes:
-        rule: When the alarm is raised.
-        why: Why the problem matters.
-        mute_if: When the alarm is a false one, as the end of "Mute it if ...".
-    """
-
-    rule: str
-    why: str
-    mute_if: str
+def keys_of(checks: Iterable[Check]) -> set[str]:
+    """All the keys that these checks read."""
+    return {key for each in checks for key in (*each.needs, *each.reads, *each.requires)}
 
 
 def symptom(text: str, since: int, before: float | None, after: float, **more: Any) -> Symptom:
-    """The result of a built-in test. `before` is `None` where no earlier level is known."""
+    """A test's result for a level that changed. `before` is `None` if it is not known."""
     estimate = {"after": after} if before is None else {"before": before, "after": after}
     where = {"since_step": since, **more.pop("where", {})}
     return {"text": text, "where": where, "estimate": estimate, **more}
 
 
 def checked_symptom(result: Any) -> Symptom | None:
-    """Check what a user's test returned, and give it the plain types that can be stored."""
+    """Check what a test returned, and give it the plain types that can be stored."""
     if not isinstance(result, Mapping | str) and not result:  # as from `condition and text`
         return None
     parts: dict[Any, Any] = dict(result) if isinstance(result, Mapping) else {"text": result}

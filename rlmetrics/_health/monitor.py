@@ -1,21 +1,33 @@
-"""Runs the checks on one row at a time. A live run and a log go through the same code."""
+"""The monitor: the one place that decides what is an alarm, in a live run and in a log alike."""
 
 import copy
 import difflib
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rlmetrics import _validate
-from rlmetrics._diagnosis.result import CAUSE_NAMES, DEFAULT_KL_BANDS, Finding, Severity
+from rlmetrics._diagnosis.result import (
+    CAUSE_NAMES,
+    DEFAULT_KL_BANDS,
+    Finding,
+    Severity,
+    band_of,
+    slices_of,
+)
 from rlmetrics._health import inputs
-from rlmetrics._health.alarms import DIAGNOSIS, Alarms
-from rlmetrics._health.check import PART, Check, Rows, checked_symptom
+from rlmetrics._health.alarms import Alarms
+from rlmetrics._health.check import PART, Check, Rows, Subject, checked_symptom, keys_of
 from rlmetrics._health.checks import CHECKS
+from rlmetrics._health.checks.mismatch import MISMATCH
 from rlmetrics._health.result import Health, Verdict, worst
 from rlmetrics._health.series import LARGEST, NO_ROWS, Series
 from rlmetrics._health.trend import RewardCurve
+from rlmetrics._migrations.findings import current_monitor_state
+
+STATE_VERSION = 2
 
 DIAGNOSED_ROWS = 3  # a fault of the diagnosis must last that long; one odd step is no incident
 
@@ -26,19 +38,6 @@ BUILT_IN = (*(check.name for check in CHECKS), *CAUSE_NAMES)
 Scopes = dict[str, dict[str, Series]]
 
 _MAX_SCOPES, _MAX_SERIES = 512, 256
-# The tests also read these, beside the keys that they need.
-_READ = (inputs.SPREAD, inputs.TIME_PER_TOKEN, inputs.BAD_GRADIENTS, "reward_max", "reward_min")
-# What a user must log or pass, where that is not the first key in `needs`.
-_NEEDS = {
-    "nonfinite": "reward, loss or grad_norm",
-    "reward_hack": "passed or two reward parts",
-    "dead_part": "reward parts",
-    "kl_grad_blowup": "ref_kl or grad_norm",
-}
-_ALSO_NEEDS = {
-    "truncated": "truncation_rate",
-    **dict.fromkeys(("length_blowup", "entropy_collapse", "reward_hack"), "reward"),
-}
 
 
 class Monitor:
@@ -46,8 +45,7 @@ class Monitor:
 
     Args:
         checks: The user's own.
-        is_live: The rows come with their diagnosis, or the user turned that off. So the gap's size
-            alone raises no alarm.
+        diagnosed_rows: In how many steps the diagnosis must find a fault, for an alarm.
     """
 
     def __init__(
@@ -56,22 +54,20 @@ class Monitor:
         mute: Sequence[str] = (),
         checks: Sequence[Check] = (),
         kl_bands: Sequence[float] = DEFAULT_KL_BANDS,
-        is_live: bool = False,
+        diagnosed_rows: int = DIAGNOSED_ROWS,
     ) -> None:
-        self._mute, self._kl_bands, self._is_live = frozenset(mute), kl_bands, is_live
-        self._users = tuple(checks)
+        self._mute, self._kl_bands, self._diagnosed_rows = frozenset(mute), kl_bands, diagnosed_rows
+        every = (*CHECKS, *checks)
+        self._checks = [each for each in every if each.name not in self._mute]
+        self._of_slices = [each for each in self._checks if each.per_slice]
+        self._kept = keys_of(every)
+        self._kept_in_slices = keys_of(each for each in every if each.per_slice)
+        self._forget()
+
+    def _forget(self) -> None:
         self._scopes: Scopes = {}
-        self._curve, self._diagnosed = RewardCurve(), 0
+        self.curve, self._diagnosed = RewardCurve(), 0
         self.alarms, self._failed = Alarms(), frozenset[str]()
-        skipped = self._mute | ({"mismatch"} if is_live else set())
-        every = {_key_of(each): each for each in (*CHECKS, *checks)}
-        self._checks = {key: each for key, each in every.items() if each.name not in skipped}
-        self._of_slices = {key: each for key, each in self._checks.items() if each.per_slice}
-        self._kept = {*_READ, *(key for each in every.values() for key in each.needs)}
-        self._kept_in_slices = {
-            "reward_std",
-            *(k for c in every.values() if c.per_slice for k in c.needs),
-        }
 
     def plus(
         self,
@@ -89,26 +85,22 @@ class Monitor:
         """
         new = copy.copy(self)
         new.alarms, new._scopes = self.alarms.copy(), dict(self._scopes)
-        latest = inputs.by_scope(row)
+        latest, standing = inputs.by_scope(row), new.alarms.standing
         if sum(scope.startswith(PART) for scope in latest) > 1:
             latest[""]["health/parts"] = 1.0
         for scope, values in latest.items():
             new._remember(step, scope, values)
-        new._curve = self._curve.plus(latest[""].get("reward", math.nan))
+        new.curve = self.curve.plus(latest[""].get("reward", math.nan))
         for scope in latest:
             if scope in new._scopes:
-                new._test(
-                    Rows(step, latest, scope, new._scopes, new.alarms.standing, self._kl_bands),
-                    scope,
-                    warn,
-                )
-        for key in list(new.alarms.standing):
-            scope = key.partition(" ")[2]
-            found = new._scopes.get(scope, {}) if scope.startswith("by_") else {}
+                rows = Rows(step, latest, scope, new._scopes, standing, self._kl_bands, diagnosis)
+                new._test(rows, scope, warn)
+        for subject in list(standing):
+            found = new._scopes.get(subject.scope) if subject.scope.startswith("by_") else None
             if found and all(_is_gone(series, step) for series in found.values()):
-                new.alarms.not_seen(key, 1, step)
+                new.alarms.not_seen(subject, 1, step)
         if diagnosis is not None:
-            new._add_diagnosis(step, diagnosis)
+            new._add_diagnosis(step, diagnosis, row.get("gen_kl_error"))
         return new
 
     @property
@@ -128,13 +120,11 @@ class Monitor:
         return worst([alarm.finding for alarm in self.alarms.standing.values()])
 
     def verdict(self) -> Verdict:
-        alarms = (*self.alarms.cleared, *self.alarms.standing.values())
-        return Verdict(
-            tuple((each.incident, each.finding) for each in alarms), dict(self._unchecked())
-        )
+        alarms = tuple((each.incident, each.finding) for each in self.alarms.every)
+        return Verdict(alarms, dict(self._unchecked()))
 
     def health(self) -> Health:
-        return self.verdict().health(self._curve)
+        return self.verdict().health(self.curve)
 
     def state(self) -> str:
         """JSON text, which takes one line of a trainer's own JSON file and not thousands."""
@@ -142,37 +132,43 @@ class Monitor:
             scope: {key: series._asdict() for key, series in found.items()}
             for scope, found in self._scopes.items()
         }
-        state = {"scopes": scopes, "curve": self._curve._asdict(), "diagnosed": self._diagnosed}
-        return json.dumps(state | self.alarms.state(), separators=(",", ":"), default=list)
+        state = {"version": STATE_VERSION, "scopes": scopes, "curve": self.curve._asdict()}
+        state |= {"diagnosed": self._diagnosed, **self.alarms.state()}
+        return json.dumps(state, separators=(",", ":"), default=list)
 
     def with_state(self, text: Any) -> "Monitor":
         """Go on from `state`, or from nothing if that is empty. Muted causes are dropped."""
-        new = Monitor(
-            mute=list(self._mute),
-            checks=self._users,
-            kl_bands=self._kl_bands,
-            is_live=self._is_live,
-        )
+        new = copy.copy(self)
+        new._forget()
         try:
-            if text:
-                state = json.loads(text)
-                new._scopes = {
-                    scope: {key: Series.from_state(series) for key, series in found.items()}
-                    for scope, found in state["scopes"].items()
-                }
-                new._curve = RewardCurve(
-                    **state["curve"] | {n: tuple(state["curve"][n]) for n in ("sums", "latest")}
-                )
-                new._diagnosed, new.alarms = int(state["diagnosed"]), Alarms.from_state(state)
+            version = new._load(current_monitor_state(json.loads(text))) if text else STATE_VERSION
         except (TypeError, ValueError, LookupError, AttributeError) as error:
             raise ValueError(f"The state's `health` is damaged: {error!r:.200}.") from None
-        known = {*new._checks, DIAGNOSIS}
+        if version > STATE_VERSION:
+            raise ValueError(
+                f"The state's `health` has version {version}, and this rlmetrics reads up to "
+                f"{STATE_VERSION}. Upgrade rlmetrics."
+            )
+        checked = {each.name for each in self._checks}
         new.alarms.standing = {
-            key: alarm
-            for key, alarm in new.alarms.standing.items()
-            if key.partition(" ")[0] in known and alarm.finding.cause not in self._mute
+            subject: alarm
+            for subject, alarm in new.alarms.standing.items()
+            if subject.cause in checked
+            or (subject.source == "diagnosis" and not self._mutes_gap(subject.cause))
         }
         return new
+
+    def _load(self, state: Mapping[str, Any]) -> int:
+        """Return the state's version. One that is too new is not read."""
+        if state["version"] <= STATE_VERSION:
+            self._scopes = {
+                scope: {key: Series.from_state(series) for key, series in found.items()}
+                for scope, found in state["scopes"].items()
+            }
+            curve = state["curve"]
+            self.curve = RewardCurve(**curve | {n: tuple(curve[n]) for n in ("sums", "latest")})
+            self._diagnosed, self.alarms = int(state["diagnosed"]), Alarms.from_state(state)
+        return int(state["version"])
 
     def _remember(self, step: int, scope: str, values: Mapping[str, float]) -> None:
         if scope not in self._scopes and len(self._scopes) >= _MAX_SCOPES:
@@ -190,28 +186,39 @@ class Monitor:
 
     def _test(self, rows: Rows, scope: str, warn: Callable[[str, str], None]) -> None:
         alarms, found = self.alarms, self._scopes[scope]
-        for name, check in (self._of_slices if scope else self._checks).items():
+        for check in self._of_slices if scope else self._checks:
             for need in check.needs:
                 series = found.get(need)
                 if series and series.rows >= check.min_rows and series.steps[-1] == rows.step:
                     break
             else:
                 continue
-            key = f"{name} {scope}"
-            alarm = alarms.standing.get(key)
-            if scope and not alarm and rows.stands(name):
+            subject = Subject(check.name, scope, "note" if check.severity == "ok" else "check")
+            alarm = alarms.standing.get(subject)
+            if scope and not alarm and (check.name, "", subject.source) in alarms.standing:
                 continue  # what holds in the whole run is not told again for each slice
             rows.alarm = alarm.finding if alarm else None
-            if symptom := self._symptom(check, rows, warn):
-                alarms.seen(key, check, scope, symptom, rows.step, self._stride())
-            elif alarm or key in alarms.pending:
-                alarms.not_seen(key, check.clear_rows, rows.step)
+            if finding := self._finding(check, rows, scope, warn):
+                alarms.seen(subject, finding, check.for_rows, rows.step, self._stride())
+            elif alarm or subject in alarms.pending:
+                alarms.not_seen(subject, check.clear_rows, rows.step)
 
-    def _symptom(self, check: Check, rows: Rows, warn: Callable[[str, str], None]) -> Any:
+    def _finding(
+        self, check: Check, rows: Rows, scope: str, warn: Callable[[str, str], None]
+    ) -> Finding | None:
         try:
             result = check.test(rows)
-            if result is not None and check in self._users:
-                result = checked_symptom(result)
+            if result is None or not (symptom := checked_symptom(result)):
+                return None
+            return Finding(
+                check.name,
+                symptom.get("severity", check.severity),
+                symptom["text"],
+                inputs.where_of(scope) | symptom["where"],
+                symptom["estimate"],
+                headline=check.headline,
+                advice=check.advice,
+            )
         except Exception as error:
             why = f"{type(error).__name__}: {error}"[:300]
             warn(
@@ -220,31 +227,40 @@ class Monitor:
             )
             self._failed |= {check.name}
             return None
-        return result
 
-    def _add_diagnosis(self, step: int, findings: Sequence[Finding]) -> None:
+    def _add_diagnosis(self, step: int, findings: Sequence[Finding], kl: float | None) -> None:
         self._diagnosed += 1
         alarms, seen = self.alarms, set()
-        for finding in findings:
+        for finding in (self._graded(each, kl) for each in findings):
             # A declared lag is the run's design, however large a gap it makes.
             if (
                 finding.severity == "ok"
-                or finding.cause in ("stale", *self._mute)
-                or "mismatch" in self._mute
+                or finding.cause == "stale"
+                or self._mutes_gap(finding.cause)
             ):
                 continue
-            wavering = ("position", "positions", "since_step")
-            slices = {k: x for k, x in finding.where.items() if k not in wavering}
-            seen.add(key := f"{DIAGNOSIS} {finding.cause} {sorted(slices.items())}")
-            # An error from the first step on needs no waiting.
-            is_early = finding.severity == "error" and self._diagnosed < DIAGNOSED_ROWS
-            for_rows = self._diagnosed if is_early else DIAGNOSED_ROWS
-            check = Check(finding.cause, lambda _: None, needs=[DIAGNOSIS], for_rows=for_rows)
-            symptom = vars(finding) | {"text": finding.message}
-            alarms.seen(key, check, "", symptom, step, self._stride())
-        for key in (*alarms.standing, *alarms.pending):
-            if key.startswith(DIAGNOSIS) and key not in seen:
-                alarms.not_seen(key, Check.clear_rows, step, forgets=False)
+            scope = str(sorted(slices_of(finding).items()))
+            seen.add(subject := Subject(finding.cause, scope, "diagnosis"))
+            for_rows = self._diagnosed_rows
+            if finding.severity == "error":  # one from the first step on needs no waiting
+                for_rows = min(for_rows, self._diagnosed)
+            alarms.seen(subject, finding, for_rows, step, self._stride())
+        for subject in (*alarms.standing, *alarms.pending):
+            if subject.source == "diagnosis" and subject not in seen:
+                alarms.not_seen(subject, Check.clear_rows, step, forgets=False)
+
+    def _graded(self, finding: Finding, kl: float | None) -> Finding:
+        """Apply this monitor's bands, which may be others than a stored diagnosis had."""
+        if not finding.by_kl or kl is None:
+            return finding
+        severity = finding.by_kl[band_of(kl, self._kl_bands)]
+        if severity == finding.severity:
+            return finding
+        advice = MISMATCH.advice if finding.severity == "ok" else finding.advice
+        return replace(finding, severity=severity, advice=advice)
+
+    def _mutes_gap(self, cause: str) -> bool:
+        return cause in self._mute or MISMATCH.name in self._mute
 
     def _stride(self) -> float:
         steps = max((each.steps for each in self._scopes[""].values()), key=len, default=())
@@ -262,24 +278,24 @@ class Monitor:
         whole = self._scopes.get("", {})
         newest = max((series.steps[-1] for series in whole.values()), default=0)
         raised = {alarm.finding.cause for alarm in self.alarms.standing.values()}
-        for check in self._checks.values():
-            rows, also = max(map(rows_of, check.needs)), _ALSO_NEEDS.get(check.name)
+        for check in self._checks:
             if check.name in raised:
                 continue
-            needed = {key: whole[key] for key in check.needs if key in whole}
+            rows, what = max(map(rows_of, check.needs)), check.needs_text or check.needs[0]
+            needed = [whole[key] for key in check.needs if key in whole]
             if check.name in self._failed:
                 yield check.name, "a test that does not fail"
-            elif needed and all(_is_gone(series, newest) for series in needed.values()):
-                last = max(series.steps[-1] for series in needed.values())
-                yield check.name, f"{_NEEDS.get(check.name, check.needs[0])} after step {last}"
+            elif needed and all(_is_gone(series, newest) for series in needed):
+                yield check.name, f"{what} after step {max(each.steps[-1] for each in needed)}"
             elif not rows:
-                yield check.name, _NEEDS.get(check.name, check.needs[0])
-            elif also and not rows_of(also):
-                yield check.name, also
+                yield check.name, what
+            elif lacking := [key for key in check.requires if not rows_of(key)]:
+                yield check.name, lacking[0]
             elif rows < check.min_rows:
                 yield check.name, "more rows"
-        if self._is_live and not self._diagnosed and "mismatch" not in self._mute:
-            yield "mismatch", "trainer_logprobs and sampler_logprobs"
+        for subject, (_, since) in self.alarms.pending.items():
+            if subject.source == "diagnosis" and subject.cause not in raised:
+                yield subject.cause, f"more steps, to confirm a finding of step {since}"
 
 
 def checked_mute(mute: Any, own_causes: Iterable[str]) -> tuple[str, ...]:
@@ -302,7 +318,3 @@ def _is_gone(series: Series, step: int) -> bool:
 
 def _has_room(found: Mapping[str, Series], key: str) -> bool:
     return key in found or len(found) < _MAX_SERIES
-
-
-def _key_of(check: Check) -> str:
-    return "solved" if check.severity == "ok" and check in CHECKS else check.name

@@ -1,15 +1,13 @@
 """The verdict on a whole run, and its text."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rlmetrics._diagnosis.result import SEVERITIES, Finding, Severity
+from rlmetrics._diagnosis.result import SEVERITIES, Finding, Severity, stored
 from rlmetrics._health.check import from_to, number
-from rlmetrics._health.checks import CHECKS
 from rlmetrics._health.trend import RewardCurve, Trend
 
-_TIMES = ("since_step", "raised_step", "until_step")
 _INCIDENTS_SHOWN, _WITH_SHOWN = 4, 5
 
 
@@ -20,9 +18,9 @@ class Health:
     Attributes:
         severity: The highest of the findings that still stand: `"ok"`, `"warning"` or `"error"`.
         trend: Whether the reward is `"rising"`, `"flat"`, `"falling"` or `"unknown"`.
-        findings: Those of the whole run, the most severe first. `where` has `since_step`,
-            `raised_step`, `until_step` once it has cleared, and any slice. `estimate` has the level
-            `before` and `after`.
+        findings: Those of the whole run, the most severe first. Each has `since_step` and
+            `raised_step`, and `until_step` once it has cleared. `estimate` has the level `before`
+            and `after`.
         unchecked: Each cause that could not be looked for, and the key or argument that it needs.
         incidents: The same findings, grouped by having begun together and in the order in which
             they began. Incidents that still stand come first.
@@ -51,12 +49,24 @@ class Verdict(NamedTuple):
     unchecked: Mapping[str, str]
 
     def stored(self) -> dict[str, Any]:
-        return {"alarms": [[n, vars(each)] for n, each in self.alarms], "unchecked": self.unchecked}
+        alarms = [[number, stored(each)] for number, each in self.alarms]
+        return {"alarms": alarms, "unchecked": self.unchecked}
 
     @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> "Verdict":
-        alarms = tuple((int(number), Finding(**each)) for number, each in stored["alarms"])
-        return cls(alarms, dict(stored["unchecked"]))
+    def from_stored(cls, content: Mapping[str, Any]) -> "Verdict":
+        alarms = tuple((int(number), Finding(**each)) for number, each in content["alarms"])
+        return cls(alarms, dict(content["unchecked"]))
+
+    def joined_by(self, other: "Verdict", taken: Callable[[Finding], bool]) -> "Verdict":
+        """Add some findings of another verdict on the same run, each in the incident it had."""
+        ours = {(each.cause, beginning(each)): number for number, each in self.alarms}
+        numbers = {
+            number: ours[each.cause, beginning(each)]
+            for number, each in other.alarms
+            if (each.cause, beginning(each)) in ours
+        }
+        added = [(numbers.get(n, -n), each) for n, each in other.alarms if taken(each)]
+        return self._replace(alarms=(*self.alarms, *added))
 
     def health(self, curve: RewardCurve) -> Health:
         members: dict[int, list[Finding]] = {}
@@ -79,7 +89,8 @@ class Verdict(NamedTuple):
 
 
 def beginning(finding: Finding) -> tuple[int, int]:
-    return int(finding.where["since_step"]), int(finding.where["raised_step"])
+    """The steps at which a finding of the run began and was raised."""
+    return finding.since_step or 0, finding.raised_step or 0
 
 
 def _urgency(incident: Sequence[Finding]) -> tuple[int, int, tuple[int, int]]:
@@ -88,7 +99,7 @@ def _urgency(incident: Sequence[Finding]) -> tuple[int, int, tuple[int, int]]:
 
 
 def stands(finding: Finding) -> bool:
-    return "until_step" not in finding.where
+    return finding.until_step is None
 
 
 def worst(findings: Sequence[Finding]) -> Severity:
@@ -97,34 +108,31 @@ def worst(findings: Sequence[Finding]) -> Severity:
 
 def place_of(finding: Finding) -> str:
     """As "env code", or empty."""
-    places = {name: x for name, x in finding.where.items() if name not in (*_TIMES, "key")}
-    return ", ".join(f"{name} {value}" for name, value in places.items())
+    return ", ".join(f"{name} {value}" for name, value in finding.place.items() if name != "key")
 
 
 def when(finding: Finding) -> str:
-    since, until = finding.where["since_step"], finding.where.get("until_step")
+    since, until = finding.since_step, finding.until_step
     return f"since step {since}" if until is None else f"from step {since}, cleared at step {until}"
-
-
-def split_message(finding: Finding) -> tuple[str, str]:
-    """What was seen, and a built-in check's advice."""
-    advice = next((c.advice for c in CHECKS if finding.message.endswith(c.advice)), "")
-    return finding.message.removesuffix(advice).rstrip(), advice
 
 
 def tell_incident(findings: Sequence[Finding]) -> list[str]:
     """One line a finding. Only the first has advice, since the others usually follow from it."""
     first, *others = findings
     lines = [tell(first)]
-    lines += [f"with {tell(replace(f, message=split_message(f)[0]))}" for f in others[:_WITH_SHOWN]]
+    lines += [f"with {_title(each)}: {each.seen}" for each in others[:_WITH_SHOWN]]
     if more := others[_WITH_SHOWN:]:
         lines.append(f"with {len(more)} more: {', '.join(dict.fromkeys(f.cause for f in more))}")
     return lines
 
 
 def tell(finding: Finding) -> str:
+    return f"{_title(finding)}: {finding.message}"
+
+
+def _title(finding: Finding) -> str:
     place = f", {place}" if (place := place_of(finding)) else ""
-    return f"{finding.cause} ({finding.severity}{place}) {when(finding)}: {finding.message}"
+    return f"{finding.cause} ({finding.severity}{place}) {when(finding)}"
 
 
 def trend_sentence(health: Health) -> str:
@@ -148,10 +156,11 @@ def unchecked_sentence(unchecked: Mapping[str, str]) -> str:
 def lines_of(health: Health) -> Iterator[str]:
     alarms = [each for each in health.incidents if worst(each) != "ok"]
     standing = sum(any(map(stands, each)) for each in alarms)
-    counts = [f"{standing} incident{'s stand' if standing > 1 else ' stands'}"] * (standing > 0)
-    counts = counts or ["no alarm stands"]
-    counts += [f"{len(alarms) - standing} cleared"] * (len(alarms) > standing)
-    yield f"{health.severity}: {', '.join(counts)}. {trend_sentence(health)}"
+    counts = {0: "no alarm stands", 1: "1 incident stands"}.get(standing)
+    counts = counts or f"{standing} incidents stand"
+    if len(alarms) > standing:
+        counts += f", {len(alarms) - standing} cleared"
+    yield f"{health.severity}: {counts}. {trend_sentence(health)}"
     for first, *others in map(tell_incident, health.incidents[:_INCIDENTS_SHOWN]):
         yield f"- {first}"
         yield from (f"  {line}" for line in others)

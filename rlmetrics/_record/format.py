@@ -1,7 +1,7 @@
 """The run record: files of JSON lines, whose format docs/formats.md describes."""
 
 # Raise this when a line changes its meaning, and keep reading every earlier version.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = "rlmetrics"
 STEPS_SUFFIX, TOKENS_SUFFIX = ".steps.jsonl", ".tokens.jsonl"
 SAMPLES_SUFFIX = ".samples.jsonl"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmetrics import _json
+from rlmetrics._migrations.findings import current_header, current_row
 from rlmetrics._record.format import FOLDER, FORMAT_VERSION, STEPS_SUFFIX, TOKENS_SUFFIX
 
 _LONGEST_LINE = 32 << 20
@@ -71,7 +72,7 @@ class Record:
                     keys = keys[: line["from"]] + [str(name) for name in names]
                 elif type(step) is int and isinstance(values, list) and len(values) == len(keys):
                     if step < end:
-                        yield keys, line
+                        yield keys, current_row(line, keys, start.header)
                 elif "format_version" not in line:
                     self.damaged_lines += 1
 
@@ -119,7 +120,7 @@ def _starts_in(folder: Path, pattern: str = "") -> Iterator[Start]:
                 "Upgrade rlmetrics."
             )
         if type(version) is int and type(header.get("first_step")) is int:
-            yield Start(path, header)
+            yield Start(path, current_header(header))
 
 
 def _latest_start(log_dir: Path) -> Start:

@@ -3,8 +3,7 @@
 import json
 import os
 import secrets
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -42,8 +41,6 @@ class RecordWriter:
         self._samples_file = Path(log_dir, FOLDER, stem + SAMPLES_SUFFIX)
         self._token_bytes = self._sample_bytes = 0
         self._verdict: Any = None
-        self._alarms: set[str] = set()
-        self._onsets: Counter[str] = Counter()
 
     def successor(self, first_step: int, seconds: float) -> "RecordWriter":
         """Return a writer whose new files replace what this one wrote from `first_step` on."""
@@ -86,11 +83,9 @@ class RecordWriter:
             size = file.tell()
         self._size = size
 
-    def is_news(self, alarms: Sequence[str]) -> bool:
-        """Whether one of a step's alarms begins, for the 1st, 2nd, 4th, 8th, ... time."""
-        begun, self._alarms = set(alarms) - self._alarms, set(alarms)
-        self._onsets.update(begun)
-        return any(self._onsets[alarm].bit_count() == 1 for alarm in begun)
+    @property
+    def has_tokens(self) -> bool:
+        return self._token_bytes > 0
 
     def write_tokens(self, evidence: Mapping[str, Any]) -> None:
         text = _line(evidence)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlmetrics._diagnosis.result import slices_of
 from rlmetrics._health.check import PART, number
 from rlmetrics._report import curves
-from rlmetrics._report.gap_history import slices_of
 from rlmetrics._report.run_data import CURVES, INVALID, SLICE_CURVES, Array, RunData
 from rlmetrics._text import visible
 
@@ -171,7 +171,7 @@ def _odd_ones(run: RunData, axis: str, keys: dict[str, str]) -> list[str]:
     """The slices that a finding names, or else the one that ends furthest from the others."""
     named = {
         str(slices_of(f).get(axis))
-        for f in (*run.health.findings, *(a.finding for a in run.gaps.alarms[:3]))
+        for f in (*run.health.findings, *(a.finding for a in run.gaps.sightings[:3]))
     }
     if blamed := [name for name in keys if {name, run.label(axis, name)} & named]:
         return blamed[:_MAX_MARKED]

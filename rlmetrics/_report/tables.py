@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rlmetrics._diagnosis.profile import EDGES
+from rlmetrics._diagnosis.result import slices_of
 from rlmetrics._health.check import from_to, number
 from rlmetrics._record.slice_totals import COLUMNS, cell
 from rlmetrics._report import curves
-from rlmetrics._report.gap_history import slices_of
 from rlmetrics._report.run_data import RunData
 
 _MAX_ROWS = 64
@@ -109,7 +109,7 @@ def time_bars(run: RunData) -> Bars | None:
 
 def gap_bars(run: RunData) -> Iterator[Bars]:
     for name, edges in EDGES.items():
-        kinds = {"steps with an alarm": True, "other steps": False}
+        kinds = {"steps with a fault": True, "other steps": False}
         series = {label: np.array(run.gaps.profiles[name, kind]) for label, kind in kinds.items()}
         series = {label: sums for label, sums in series.items() if sums[0].any()}
         used = np.flatnonzero(sum(sums[0] for sums in series.values()))
@@ -130,7 +130,7 @@ def _bin(name: str, edges: Sequence[float], index: int) -> str:
 
 
 def slice_tables(run: RunData) -> Iterator[Table]:
-    findings = [*run.health.findings, *(alarm.finding for alarm in run.gaps.alarms[:3])]
+    findings = [*run.health.findings, *(each.finding for each in run.gaps.sightings[:3])]
     blamed = {
         (axis, str(x)) for f in findings if f.severity != "ok" for axis, x in slices_of(f).items()
     }

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rlmetrics._report.gap_history import Alarm
+from rlmetrics._report.gap_history import Sightings
 from rlmetrics._text import visible
 
 _MAX_STEPS = 4
@@ -42,13 +42,13 @@ def load_tokenizer(name: str) -> Any:
 
 
 def worst_samples(
-    evidence: Iterable[dict[str, Any]], alarms: Sequence[Alarm], tokenizer: Any
+    evidence: Iterable[dict[str, Any]], sightings: Sequence[Sightings], tokenizer: Any
 ) -> Iterator[SamplesOfStep]:
-    """Of the steps that kept tokens, show one for each of the main alarms."""
+    """Of the steps that kept tokens, show one for each of the main causes."""
     excerpts = {line["step"]: line.get("excerpts") for line in evidence}
     shown: dict[int, None] = {}
-    for alarm in alarms:
-        kept = [step for step in (alarm.step, *alarm.steps) if excerpts.get(step)]
+    for each in sightings:
+        kept = [step for step in (each.step, *each.steps) if excerpts.get(step)]
         shown |= dict.fromkeys(kept[:1])
     for step in list(shown)[:_MAX_STEPS]:
         yield SamplesOfStep(step, [_sample(each, tokenizer) for each in excerpts[step] or ()])

@@ -104,7 +104,7 @@ def _view(run: RunData, tokenizer: Any, is_of_dumps: bool) -> dict[str, Any]:
         "tables": list(tables.slice_tables(run)),
         "gap": [] if is_of_dumps else gap[:_MAX_INCIDENTS],
         "gap_bars": list(tables.gap_bars(run)),
-        "tokens": list(worst_samples(run.record.evidence(), run.gaps.alarms, tokenizer))
+        "tokens": list(worst_samples(run.record.evidence(), run.gaps.sightings, tokenizer))
         if run.record
         else None,
         "settings": {} if is_of_dumps else run.log.settings,

@@ -34,7 +34,6 @@ class ClosedStep:
         None  # what earlier steps add to the diagnosis; set before any use
     )
     severity: int | None = None  # of several steps, which cannot be diagnosed again one by one
-    diagnoses: bool = True  # whether a single step gets a severity
     texts: list[dict[str, Any]] = field(default_factory=list)
     _failures: list[Concern] = field(default_factory=list)  # of the user's detectors
 
@@ -44,9 +43,7 @@ class ClosedStep:
         ]
         both = Snapshot.across_steps([self.snapshot, later.snapshot])
         worst = max(severities, default=None)
-        return ClosedStep(
-            self.settings, both, later.limiter, severity=worst, diagnoses=self.diagnoses
-        )
+        return ClosedStep(self.settings, both, later.limiter, severity=worst)
 
     @cached_property
     def metrics(self) -> MetricValues:
@@ -93,7 +90,7 @@ class ClosedStep:
     @cached_property
     def worst_severity(self) -> int | None:
         """The worst diagnosis of its steps. A step whose mask was empty has none."""
-        if self.times.steps > 1 or not self.diagnoses or "logprobs" not in self.recorded:
+        if self.times.steps > 1 or not self.settings.diagnose or "logprobs" not in self.recorded:
             return self.severity
         is_empty = not self.metrics.whole["logprobs"][0]["selected"]
         return None if is_empty else SEVERITIES.index(self.diagnosis.severity)

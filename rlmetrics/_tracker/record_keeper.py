@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rlmetrics._diagnosis.profile import gap_profile
-from rlmetrics._diagnosis.result import alarm_of
+from rlmetrics._diagnosis.result import stored
 from rlmetrics._health.monitor import Monitor
 from rlmetrics._record.format import SUM
 from rlmetrics._record.slice_totals import SliceTotals, add_slices
@@ -25,10 +25,8 @@ class RecordKeeper:
         log_dir: Where the latest step went. A checkpoint holds it, for a resume to point to.
     """
 
-    def __init__(
-        self, settings: Settings, warn: Callable[[str, str], None], log_dir: Any, *, diagnoses: bool
-    ) -> None:
-        self._settings, self._warn, self._diagnoses = settings, warn, diagnoses
+    def __init__(self, settings: Settings, warn: Callable[[str, str], None], log_dir: Any) -> None:
+        self._settings, self._warn = settings, warn
         self.log_dir = log_dir if isinstance(log_dir, str) else None
         self._writer: RecordWriter | None = None
         self._restarts, self._schedule = False, SampleSchedule()
@@ -55,7 +53,7 @@ class RecordKeeper:
                 "first_step": totals.number,
                 "seconds": totals.step_seconds,
                 "earlier": paths_to(self.log_dir, log_dir),
-                "settings": self._settings.recorded | {"diagnoses": self._diagnoses},
+                "settings": self._settings.recorded,
             }
             self._writer = RecordWriter(log_dir, header)
         self._finish_restart(totals)
@@ -72,7 +70,7 @@ class RecordKeeper:
             step, findings = totals.number - 1, report.findings
             row: dict[str, Any] = {"step": step, "seconds": totals.step_seconds}
             if findings and report.evidence:
-                row["findings"] = [vars(finding) for finding in findings]
+                row["findings"] = list(map(stored, findings))
                 row["profile"] = gap_profile(report.evidence.tokens)
             labels = report.limiter.changed_names()
             writer.write_row(row, {**values, **_slice_sums(report)}, labels, monitor.verdict())
@@ -80,7 +78,8 @@ class RecordKeeper:
                 step, report.texts, monitor.alarms.events
             ):
                 writer.write_samples({"step": number, "samples": texts}, is_for_alarm=is_for_alarm)
-            if findings and writer.is_news([alarm_of(f) for f in findings if f.severity != "ok"]):
+            # A declared lag raises no alarm, so the first wide gap keeps its tokens too.
+            if monitor.alarms.has_new_gap or (report.worst_severity and not writer.has_tokens):
                 worst = [asdict(token) for token in report.diagnosis.worst]
                 excerpts = report.metrics.excerpts()
                 writer.write_tokens({"step": step, "worst": worst, "excerpts": excerpts})
@@ -90,7 +89,7 @@ class RecordKeeper:
         if self._writer is None:
             return
         with self._failure_as_warning():
-            findings = [vars(finding) for finding in report.findings or ()]
+            findings = list(map(stored, report.findings or ()))
             row = {"step": totals.number - 1, "loop": loop, "findings": findings}
             self._writer.write_row(row, report.values, {})
 

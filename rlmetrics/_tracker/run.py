@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from rlmetrics import _validate
 from rlmetrics._timing.timesheet import OTHER, PAUSED, Lap
 from rlmetrics._tracker import refusals
-from rlmetrics._tracker.alarms import OnMismatch
 from rlmetrics._tracker.closed_step import ClosedStep
 from rlmetrics._tracker.evaluation import OpenEvaluation
 from rlmetrics._tracker.exchange import SettingsDifferError
@@ -32,7 +31,7 @@ class Run:
 
     Args:
         loops: The names of the framework's evaluations, whose keys `rename` may then name.
-        on_mismatch, group_size, input_names, by, values: As in `RLMetricsCallback`.
+        group_size, input_names, by, values: As in `RLMetricsCallback`.
         settings: Those of `RLTracker`. `on_bad_input` is `"warn"` by default.
 
     >>> run = Run(loops=["val"])
@@ -46,14 +45,12 @@ class Run:
         self,
         *,
         loops: Sequence[str] = (),
-        on_mismatch: OnMismatch = "warn",
         group_size: int | None = None,
         input_names: Mapping[str, str] | None = None,
         by: Sequence[str] = (),
         values: Sequence[str] | Mapping[str, Sequence[str]] = (),
         **settings: Any,
     ) -> None:
-        _validate.choice("on_mismatch", on_mismatch, ("warn", "stop", "ignore"))
         reader, group = OutputReader(input_names, by, values), settings.pop("process_group", None)
         if settings.get("on_bad_input") is None:
             settings["on_bad_input"] = "warn"
@@ -62,7 +59,6 @@ class Run:
             group,
             is_driven=True,
             loops=[check_loop(loop) for loop in _validate.items("loops", loops)],
-            on_mismatch=on_mismatch,
             group_size=None if group_size is None else _validate.count("group_size", group_size),
             declared=reader.own_values,
         )
@@ -70,7 +66,7 @@ class Run:
 
     @classmethod
     def around(cls, tracker: RLTracker) -> "Run":
-        """Wrap a tracker that the user made. It keeps its settings, `on_bad_input` included."""
+        """Wrap a tracker that the user made. It keeps its settings, and raises as usual."""
         state_of(tracker).require_own_loop("step")
         run = object.__new__(cls)
         run._attach(state_of(tracker), OutputReader(None, (), ()))
@@ -99,7 +95,7 @@ class Run:
     @property
     def should_stop(self) -> bool:
         """Whether the step that has just ended asks to end the run. All ranks agree on it."""
-        return self._run.should_stop
+        return self._run.stopped_by is not None
 
     @property
     def step_is_open(self) -> bool:

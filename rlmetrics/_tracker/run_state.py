@@ -1,7 +1,6 @@
 """All that stands behind a tracker: its open steps, how they end, and what outlasts them."""
 
 import sys
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,18 +8,12 @@ import numpy as np
 
 from rlmetrics import _validate
 from rlmetrics._diagnosis.history import History
-from rlmetrics._diagnosis.result import SEVERITIES
+from rlmetrics._diagnosis.result import SEVERITIES, Finding
 from rlmetrics._inputs.bad_values import RefusedInputError
 from rlmetrics._state.collective import Peers
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._tracker import forks, refusals
-from rlmetrics._tracker.alarms import (
-    OnMismatch,
-    announce,
-    has_new_error,
-    mismatch_alarms,
-    warn_of_mismatch,
-)
+from rlmetrics._tracker.alarms import Announcer, RunStopped
 from rlmetrics._tracker.closed_step import ClosedStep, all_keys
 from rlmetrics._tracker.evaluation import OpenEvaluation
 from rlmetrics._tracker.exchange import Exchange, RankFailedError, SettingsDifferError
@@ -48,7 +41,7 @@ _CHANGED_BY_A_STEP = (
     "limiter",
     "last",
     "last_with_logprobs",
-    "_steps_with_alarm",
+    "stopped_by",
     "monitor",
 )
 
@@ -59,14 +52,13 @@ class RunState:
     Args:
         is_driven: An adapter ends the steps, and says when the clock runs.
         loops: The adapter's evaluation loops.
-        on_mismatch: The adapter's setting. Without one, a mismatch is not warned of.
         group_size: The default of `record_rewards`.
         declared: Own values that the adapter knows beforehand.
 
     Attributes:
         is_training: Training is under way, also while an evaluation interrupts it.
         log_dir: Where the run record goes, if anywhere.
-        should_stop: The latest step raised an alarm that the user wants the run to end at.
+        stopped_by: The error of the latest step, if the user wants the run to end at it.
         last: The latest training step.
         last_with_logprobs: The latest one that compared log-probs.
     """
@@ -78,19 +70,16 @@ class RunState:
         *,
         is_driven: bool = False,
         loops: Sequence[str] = (),
-        on_mismatch: OnMismatch | None = None,
         group_size: int | None = None,
         declared: Sequence[OwnValueSpec] = (),
     ) -> None:
         self.settings, self.peers = settings, Peers(process_group)
         self.is_driven, self.is_training = is_driven, not is_driven
-        self.group_size, self._on_mismatch = group_size, on_mismatch
-        self._diagnoses = on_mismatch != "ignore"  # otherwise only when the user asks
+        self.group_size, self._announcer = group_size, Announcer(settings.on_alarm, self.warn)
         rename = settings.rename or {}
         prefixes = all_prefixes(settings.prefix, loops, rename)
         self.naming = Naming(all_keys(settings), prefixes, rename, declared, settings.keys)
-        of_adapter = {"on_mismatch": repr(on_mismatch)} if on_mismatch else {}
-        self.exchange = Exchange(self.peers, settings.shared | of_adapter)
+        self.exchange = Exchange(self.peers, settings.shared)
         self.worker_merger = WorkerMerger(settings, self.naming)
         self.warn_here = WarnOnce()
         self._own_specs: dict[Any, OwnValueSpec] = {}
@@ -106,14 +95,13 @@ class RunState:
 
     def forget_run(self) -> None:
         self.totals, self.monitor = RunTotals(), self.settings.new_monitor()
-        self.record = RecordKeeper(self.settings, self.warn, None, diagnoses=self._diagnoses)
+        self.record = RecordKeeper(self.settings, self.warn, None)
         self._history = History()
         self.limiter = CardinalityLimiter(self.settings.max_slices)
         self.last = ClosedStep(self.settings, Snapshot(), self.limiter)
         self.last_with_logprobs: ClosedStep | None = None
         self._unreturned: Logs | None = None
-        self._steps_with_alarm: Counter[str] = Counter()
-        self.should_stop = False
+        self.stopped_by: Finding | None = None
 
     def start_empty(self) -> None:
         """Leave a forked parent its open step, its record's files, and the locks that it held."""
@@ -164,12 +152,16 @@ class RunState:
         counted on every rank.
         """
         with self.training.ending, np.errstate(under="ignore"):  # the user's may be "raise"
-            return self._end_step(seconds)
+            logs = self._end_step(seconds)
+            if self.stopped_by and not self.is_driven:
+                raise RunStopped(logs, self.stopped_by)
+            return logs
 
     def _end_step(self, seconds: float | None) -> Logs:
         unreturned, self._unreturned = self._unreturned, None
         if unreturned is not None and not self.training.calls_of_this_thread:
             return unreturned
+        self.stopped_by = None
         before = {name: getattr(self, name) for name in _CHANGED_BY_A_STEP}
         closed: list[RankStep] = []
         gathered: list[Snapshot] = []
@@ -233,9 +225,8 @@ class RunState:
 
     def summary(self) -> str:
         latest = self.last_with_logprobs.diagnosis if self.last_with_logprobs else None
-        alarms = ", ".join(f"{alarm} in {n:,}" for alarm, n in self._steps_with_alarm.items())
         health = self.monitor.health() if self.monitor.has_rows else None
-        return self.totals.summary(health, latest, alarms and f"{alarms} of the steps")
+        return self.totals.summary(health, latest)
 
     def state(self) -> dict[str, Any]:
         state = self.totals.state() | {
@@ -248,9 +239,7 @@ class RunState:
         totals, monitor = RunTotals.from_state(state), self.monitor.with_state(state.get("health"))
         limiter = self.limiter.with_state(state.get("names", ()))
         self.totals, self.monitor, self.limiter = totals, monitor, limiter
-        self.record = RecordKeeper(
-            self.settings, self.warn, state.get("log_dir"), diagnoses=self._diagnoses
-        )
+        self.record = RecordKeeper(self.settings, self.warn, state.get("log_dir"))
         self._history = History()
         self.training.stopwatch.restart()
 
@@ -282,13 +271,11 @@ class RunState:
         self.limiter, gathered = close_step(gathered, self.settings.specs, self.limiter)
         if texts := read_texts(gathered.tables.get(TEXTS)):  # a row of several steps needs none
             gathered = gathered.only(lambda name: name != TEXTS)
-        return ClosedStep(
-            self.settings, gathered, self.limiter, diagnoses=self._diagnoses, texts=texts
-        )
+        return ClosedStep(self.settings, gathered, self.limiter, texts=texts)
 
     def _count_step(self, gathered: Snapshot) -> Logs:
         step = self._close(gathered)
-        if self._diagnoses and step.evidence:
+        if self.settings.diagnose and step.evidence:
             step.remembered = self._history.add(self.totals.number, step.evidence)
         self.record.before_step(self.log_dir, self.totals, writes=self.peers.is_first)
         self.totals, self.last = self.totals.plus(step), step
@@ -311,16 +298,9 @@ class RunState:
         if is_told:  # the alarm's warning says it
             self.warn_here.skip("invalid_rewards")
         self._warn_of_concerns(step)
-        self.should_stop = stops = on_alarm == "stop" and self.is_driven and has_new_error(alarms)
-        if self._on_mismatch:
-            self.should_stop |= warn_of_mismatch(step, self._on_mismatch, self.warn, alarms)
-            found = mismatch_alarms(step, self.settings.mute)
-            counts = Counter(f"{each.cause} ({each.severity})" for each in found)
-            self._steps_with_alarm = self._steps_with_alarm + counts
-        if alarms.events and self.peers.is_first:
-            announce(
-                alarms, on_alarm, self.warn, stops=stops, skips_diagnosis=bool(self._on_mismatch)
-            )
+        self.stopped_by = alarms.new_error if on_alarm == "stop" else None
+        if self.peers.is_first:
+            self._announcer.announce(alarms, step)
 
     def _verdict(self, step: ClosedStep) -> Values:
         """A step without data logs no all-clear. An own value of this name keeps it."""

@@ -133,7 +133,7 @@ class RunTotals:
             metrics=_checked_metrics(state.get("metrics", {})),
         )
 
-    def summary(self, health: Health | None, diagnosis: Diagnosis | None, alarms: str) -> str:
+    def summary(self, health: Health | None, diagnosis: Diagnosis | None) -> str:
         lines = {}
         seconds, tokens = self.step_seconds, self.cumulative_tokens
         if tokens:
@@ -151,8 +151,6 @@ class RunTotals:
             lines["refused"] = f"{self.refused_calls:,} of the calls, whose data is in none of this"
         if diagnosis is not None:
             lines["latest gap"] = str(diagnosis).replace("\n", "\n    ")
-        if alarms:
-            lines["alarms"] = alarms
         title = f"rlmetrics: {self.steps:,} step{'s' * (self.steps != 1)} in {seconds:,.1f} s"
         body = [f"  {name:<11} {text}" for name, text in lines.items()]
         verdict, *details = map(visible, lines_of(health)) if health else [""]

@@ -83,6 +83,7 @@ class Settings:
     mute: Sequence[str] = ()
     checks: Sequence[Check] = ()
     keep_samples: bool | None = None
+    diagnose: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.prefix, str):
@@ -99,6 +100,7 @@ class Settings:
         self.kl_bands = _validate.kl_bands(self.kl_bands)
         _validate.flag("is_replica", self.is_replica)
         _validate.flag("keep_samples", self.keep_samples is not None and self.keep_samples)
+        _validate.flag("diagnose", self.diagnose)
         _validate.clock(self.clock)
         self.on_bad_input = "raise" if self.on_bad_input is None else self.on_bad_input
         _validate.choice("on_bad_input", self.on_bad_input, ("raise", "warn"))
@@ -136,7 +138,7 @@ class Settings:
         return values | {"on_alarm": "a function" if callable(self.on_alarm) else self.on_alarm}
 
     def new_monitor(self) -> Monitor:
-        return Monitor(mute=self.mute, checks=self.checks, kl_bands=self.kl_bands, is_live=True)
+        return Monitor(mute=self.mute, checks=self.checks, kl_bands=self.kl_bands)
 
     def users_metric(self, name: object) -> MetricSpec:
         for spec in self.metrics:

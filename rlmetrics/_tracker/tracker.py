@@ -52,14 +52,17 @@ class RLTracker(Recording):
     Any thread or asyncio task may record at any time.
 
     Args:
-        on_alarm: `"warn"` warns once when an incident begins or worsens. Under Lightning, TRL
-            and verl, `"stop"` also ends the run at an error, with a checkpoint if the trainer saves
-            any. In your own loop, `"stop"` only warns. `"ignore"` stays silent. A function is
-            called on the first rank with each finding, when it is raised and when it clears.
+        on_alarm: `"warn"` warns once when an incident begins or worsens. `"stop"` also ends the run
+            at an error: an adapter saves the stopped state beside the checkpoints, and in your own
+            loop, `step()` raises `RunStopped`. `"ignore"` stays silent. A function is called with
+            each finding, when it is raised and when it clears. It runs in a thread on the first
+            rank, and the step waits up to 3 s for it.
         mute: Causes that raise no alarm, such as `["truncated"]` for an intended length limit.
             `"mismatch"` mutes all causes of the diagnosis. `diagnose()` still names them.
         kl_bands: Noise between sampler and trainer is `ok` up to the first KL, a `warning` up to
             the second, and an `error` above.
+        diagnose: `False` saves the cost of diagnosing each step. The size of the gap between
+            sampler and trainer is still checked, as the cause `mismatch`.
         prefix: The text before every key. The default is `"rlmetrics/train/"` under TRL, and
             `"rlmetrics/"` under verl.
         keys: Globs that choose the logged keys by their names without the prefix, as
@@ -139,6 +142,7 @@ class RLTracker(Recording):
         mute: Sequence[str] = Settings.mute,
         checks: Sequence[Check] = Settings.checks,
         keep_samples: bool | None = Settings.keep_samples,
+        diagnose: bool = Settings.diagnose,
     ) -> None:
         given = locals()
         settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
@@ -165,6 +169,9 @@ class RLTracker(Recording):
 
         Args:
             seconds: This rank's step time, if it was measured elsewhere.
+
+        Raises:
+            RunStopped: Under `on_alarm="stop"`, if the step has raised an error. It has the logs.
         """
         self._run.require_own_loop("step")
         return self._run.end_step(seconds)

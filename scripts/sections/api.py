@@ -39,7 +39,7 @@ _GROUPS = {
     "pass_k": "Rewards, policy and log-probs",
     "num_devices": "Devices and time",
     "metrics": "Extensions",
-    "on_mismatch": "Lightning, TRL and verl only",
+    "by": "Lightning, TRL and verl only",
     "group_size": "Lightning only",
 }
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from rlmetrics._diagnosis.causes import CAUSES
-from rlmetrics._health.check import BuiltinCheck
 from rlmetrics._health.checks import CHECKS
 from scripts.sections.markdown import code
 
@@ -17,7 +16,7 @@ def _section(name: str, headline: str, parts: dict[str, str]) -> str:
 
 def health_causes() -> Iterator[str]:
     for check in CHECKS:
-        if isinstance(check, BuiltinCheck):
+        if check.rule:
             parts = {
                 "Raised when:": check.rule + " Each slice is checked too." * check.per_slice,
                 "Why it matters:": check.why,

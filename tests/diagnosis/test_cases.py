@@ -244,30 +244,22 @@ def test_thin_evidence_and_a_lone_token_stop_nothing():
     few, many = simulated(1, 8), simulated(64, 512, words=5)
     few["sampler_logprobs"][0, 0] -= 0.6
     many["sampler_logprobs"][3, 7] -= 20
-    severities, messages = run([few, many, simulated()], on_mismatch="stop")
-    assert severities == [1, 1, 0] and "sample 3, position 7" in messages[-1]
+    severities, messages = run([few, many, simulated()], on_alarm="stop")
+    assert severities == [1, 1, 0] and messages == []
 
 
-def test_each_new_severity_and_place_is_warned_of_and_a_row_has_the_worst():
-    louder = [simulated(trainer=disturbed(np.s_[:], size)) for size in (0.17, 0.17, 0.4)]
-    severities, messages = run(louder)
-    assert severities == [1, 1, 2]
-    assert [m.split("Cause: ")[1].split(":")[0] for m in messages] == [
-        "noise (warning)",
-        "noise (error)",
-    ]
-    assert "BOS" in messages[1] and "precision or" not in messages[1]
-    assert run(louder[::-1], every_n_steps=3)[0] == [2]
-    assert run(louder, on_mismatch="ignore") == ([], [])
-    workers = {"worker": torch.arange(16) // 4}
-    stuck = [simulated(trainer=disturbed(np.s_[4 * w : 4 * w + 4])) | workers for w in (0, 0, 2)]
-    assert len(run(stuck, by=["worker"])[1]) == 2
+def test_a_lasting_gap_is_warned_of_at_each_severity_and_a_row_has_the_worst():
+    louder = [simulated(trainer=disturbed(np.s_[:], size)) for size in (0.17, 0.17, 0.17, 0.4)]
+    severities, (first, second) = run(louder)
+    assert severities == [1, 1, 1, 2]
+    assert "noise (warning) since step 0" in first and "noise (error) since step 0" in second
+    assert "BOS" in second and "worst token: sample" in second and ", token " not in second
+    assert run(louder[::-1], every_n_steps=4)[0] == [2]
 
 
-def test_a_declared_lag_stops_no_run_and_its_message_is_true():
+def test_a_declared_lag_raises_no_alarm():
     batch = simulated(trainer=disturbed(np.s_[:], 0.4)) | {"policy_lag": 2}
-    severities, (message,) = run([batch] * 2, on_mismatch="stop")
-    assert severities == [2, 2] and "stale (error)" in message and "no fault shows" not in message
+    assert run([batch] * 4, on_alarm="stop") == ([2] * 4, [])
 
 
 def test_hints_that_do_not_fit_are_ignored_with_a_warning():

@@ -68,7 +68,7 @@ def test_rows_evaluations_and_a_resume():
 
 
 def test_bad_input_warns_and_an_alarm_stops():
-    logprobs, trainer = -3 * torch.rand(16, 32), Trainer(Adapter(on_mismatch="stop"))
+    logprobs, trainer = -3 * torch.rand(16, 32), Trainer(Adapter(on_alarm="stop"))
     shifted = {"trainer_logprobs": logprobs.roll(1, 1), "sampler_logprobs": logprobs}
     with pytest.warns(UserWarning) as shown:
         trainer.fit([tokens(1), {"rewards": "bad"}, shifted, tokens(1)])

@@ -164,7 +164,7 @@ def fit_lightning(*, max_epochs=1, ckpt_path=None, **settings):
 
     return fit(
         [0, 1, 2],
-        RLMetricsCallback(clock=clock, group_size=4, on_mismatch="ignore", **settings),
+        RLMetricsCallback(clock=clock, group_size=4, diagnose=False, **settings),
         module=Scripted(step),
         val=[[1, 2]],
         max_epochs=max_epochs,

@@ -43,13 +43,22 @@ def test_a_slices_mean_is_over_its_samples_and_not_over_steps(tmp_path):
         tracker.record_rewards(rewards, by={"env": "math"})
         tracker.step()
     text = text_of(page_of(tmp_path))
-    assert "math 0.9" in text and "were not compared" in text
+    assert "math 0.9" in text and "was not diagnosed" in text
 
 
 def test_a_healthy_run_says_so(tmp_path):
     take_steps(RLTracker(log_dir=tmp_path), range(2))
     text = text_of(page_of(tmp_path))
     assert "Sampler and trainer agree None of the 2 steps" in text and "holds none" in text
+
+
+def test_the_page_takes_its_verdict_from_the_monitor(tmp_path):
+    take_steps(tracker := RLTracker(log_dir=tmp_path), range(6), faulty=[5])
+    assert tracker.health().severity == "ok" and command("check", tmp_path).exit_code == 0
+    assert tracker.health().unchecked["shifted"] == "more steps, to confirm a finding of step 5"
+    text = text_of(page_of(tmp_path))
+    assert text.startswith("Sampler and trainer disagreed in the last steps")
+    assert "healthy" not in text and "Only at step 5, the last" in text
 
 
 def test_a_tokenizer_turns_ids_into_text(tmp_path):
@@ -75,14 +84,14 @@ def test_what_cannot_be_reported_is_explained(tmp_path, stored):
     file = max(stored.glob("rlmetrics/*.steps.jsonl"))
     file.write_text(file.read_text() + '\n[1]\n{"step":6,"val')
     assert "cut off or damaged: 2." in text_of(page_of(stored))
-    file.write_text(file.read_text().replace('"format_version":1', '"format_version":2'))
+    file.write_text(file.read_text().replace('"format_version":1', '"format_version":99'))
     result = command("report", stored)
     assert result.exit_code == 2 and "Upgrade rlmetrics" in result.stderr
 
 
 def test_in_a_browser_it_asks_for_nothing_and_names_stay_text(tmp_path):
     tracker = RLTracker(log_dir=tmp_path)
-    take_steps(tracker, range(3), faulty=[1, 2], names=("$a$", HOSTILE), ids=[HOSTILE] * 16)
+    take_steps(tracker, range(4), faulty=[1, 2, 3], names=("$a$", HOSTILE), ids=[HOSTILE] * 16)
     result = command("report", tmp_path, "-o", tmp_path / "report.html")
     assert "<img" in result.output and not {"\x1b", "\u202e"} & set(result.output)
     with browser() as chromium:
@@ -110,7 +119,7 @@ def test_in_a_browser_it_asks_for_nothing_and_names_stay_text(tmp_path):
     }
 
 
-def test_a_fault_in_validation_alone_is_the_verdict(tmp_path):
+def test_a_fault_in_validation_alone_is_shown(tmp_path):
     def step(module, shift):
         batch = simulated()
         batch["trainer_logprobs"] = batch["trainer_logprobs"].roll(shift, 1)

@@ -43,7 +43,7 @@ def test_it_holds_every_row_and_finding_under_our_own_keys(tmp_path):
     for row, logged in zip(rows, logs, strict=True):
         assert {key: row[key.replace("score", "reward")] for key in logged} == logged
     assert [row["findings"][0]["cause"] for row in rows] == ["noise", "noise", "shifted"]
-    assert rows[2]["findings"][0]["where"] == {"worker": "w1"}
+    assert rows[2]["findings"][0]["place"] == {"worker": "w1"}
     assert sum(rows[2]["profile"]["position"][0]) == 16 * 48
     assert Record(tmp_path).starts[0].header["settings"]["rename"] == {"reward": "score"}
 
@@ -63,7 +63,10 @@ def test_a_bad_folder_is_refused_at_once(log_dir):
 
 def test_tokens_are_kept_where_an_alarm_begins_and_within_a_size(tmp_path, monkeypatch):
     take_steps(RLTracker(log_dir=tmp_path / "a"), range(12), faulty=[1, 2, 4, 6, 8, 10])
-    assert [line["step"] for line in Record(tmp_path / "a").evidence()] == [1, 4, 8]
+    assert [line["step"] for line in Record(tmp_path / "a").evidence()] == [
+        1,
+        6,
+    ]  # seen, and raised
     monkeypatch.setattr(writer, "MAX_TOKEN_BYTES", 15_000)
     take_steps(RLTracker(log_dir=tmp_path / "b"), range(4), faulty=[1, 3])
     (file,) = tmp_path.glob("b/rlmetrics/*.tokens.jsonl")
@@ -201,7 +204,7 @@ def test_a_step_that_is_written_again_after_a_restart_is_read_once(tmp_path, rep
     settings = Settings()
     step = ClosedStep(settings, Snapshot(), CardinalityLimiter())
     for folder, numbers in {"first": [0], "second": [1, 2, 3]}.items():
-        keeper = RecordKeeper(settings, lambda _, text: pytest.fail(text), log_dir, diagnoses=True)
+        keeper = RecordKeeper(settings, lambda _, text: pytest.fail(text), log_dir)
         log_dir = str(tmp_path / folder)
         for number in numbers:
             for reward in [0.9] * repeated.count(number) + [number / 10]:

@@ -1,7 +1,7 @@
 """Samples that should differ are copies of each other."""
 
 from rlmetrics._health import inputs
-from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, symptom
+from rlmetrics._health.check import Check, Rows, Symptom, symptom
 
 # A sample with a surprisal of n nats is drawn again with a chance of about exp(-n).
 MIN_SURPRISAL, MIN_SHARE = 20.0, 0.3  # one seed for each pair gives a half
@@ -27,7 +27,7 @@ def _copies(rows: Rows) -> Symptom | None:
     return symptom(text, rows.step, min(earlier) if earlier else None, share)
 
 
-DUPLICATES = BuiltinCheck(
+DUPLICATES = Check(
     "duplicates",
     _copies,
     needs=[inputs.DUPLICATES],

@@ -1,7 +1,7 @@
 """The policy's entropy rises severalfold, or vanishes before the task is solved."""
 
-from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, from_to, symptom
-from rlmetrics._health.checks.rewards import reward_spread, scale_of
+from rlmetrics._health.check import Check, Rows, Symptom, from_to, symptom
+from rlmetrics._health.checks.rewards import REWARD_SPREADS, reward_spread, scale_of
 from rlmetrics._health.checks.signal import is_solved
 from rlmetrics._health.series import CHUNK_ROWS, quantile
 
@@ -30,7 +30,7 @@ def _explosion(rows: Rows) -> Symptom | None:
     return symptom(f"The entropy rose {from_to(before, after)} nats.", since, before, after)
 
 
-ENTROPY_EXPLOSION = BuiltinCheck(
+ENTROPY_EXPLOSION = Check(
     "entropy_explosion",
     _explosion,
     needs=["entropy"],
@@ -74,10 +74,12 @@ def _collapse(rows: Rows) -> Symptom | None:
     return symptom(text, since, before, after)
 
 
-ENTROPY_COLLAPSE = BuiltinCheck(
+ENTROPY_COLLAPSE = Check(
     "entropy_collapse",
     _collapse,
     needs=["entropy"],
+    reads=["reward_max", *REWARD_SPREADS],
+    requires=["reward"],
     min_rows=CHUNK_ROWS + 5,
     for_rows=1,
     headline="The policy has stopped exploring",

@@ -1,7 +1,7 @@
 """Samples that hit the length limit, grow while the reward falls, or shrink to a fraction."""
 
-from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, from_to, symptom
-from rlmetrics._health.checks.rewards import has_gained, reward_spread, scale_of
+from rlmetrics._health.check import Check, Rows, Symptom, from_to, symptom
+from rlmetrics._health.checks.rewards import REWARD_SPREADS, has_gained, reward_spread, scale_of
 from rlmetrics._health.inputs import LENGTH
 from rlmetrics._health.series import CHUNK_ROWS, WINDOW, Chunk, Level, Series, quantile
 
@@ -42,7 +42,7 @@ def _truncated(rows: Rows) -> Symptom | None:
         return None
     since, after = share.change(MIN_STANDING_SHARE / 2, share.mean(count))
     before = share.low.mean if share.low.rows else None
-    return symptom(f"{after:.0%} of the samples end at the length limit.", since, before, after)
+    return symptom(f"{after:.0%} of the samples are cut off.", since, before, after)
 
 
 def _at_limit(length: Series, is_standing: bool) -> Symptom | None:
@@ -59,10 +59,12 @@ def _at_limit(length: Series, is_standing: bool) -> Symptom | None:
     return symptom(text, since, length.low.mean, after)
 
 
-TRUNCATED = BuiltinCheck(
+TRUNCATED = Check(
     "truncated",
     _truncated,
     needs=["truncation_rate", LENGTH],
+    reads=["reward"],
+    requires=["truncation_rate"],
     min_rows=FEW_ROWS,
     for_rows=1,
     per_slice=True,
@@ -103,10 +105,12 @@ def _level(chunks: tuple[Chunk, ...]) -> float:
     return sum(chunk.mean for chunk in chunks) / len(chunks)
 
 
-LENGTH_BLOWUP = BuiltinCheck(
+LENGTH_BLOWUP = Check(
     "length_blowup",
     _blowup,
     needs=[LENGTH],
+    reads=REWARD_SPREADS,
+    requires=["reward"],
     min_rows=3 * CHUNK_ROWS,
     for_rows=2,
     headline="Samples grow longer while the reward falls",
@@ -150,10 +154,11 @@ def _pays(rows: Rows) -> bool:
     return reward.mean(5) - before > max(least, 2 * reward.noise)
 
 
-LENGTH_COLLAPSE = BuiltinCheck(
+LENGTH_COLLAPSE = Check(
     "length_collapse",
     _shrunk,
     needs=[LENGTH],
+    reads=["reward", *REWARD_SPREADS],
     min_rows=CHUNK_ROWS + 5,
     for_rows=1,
     per_slice=True,

@@ -1,6 +1,6 @@
-"""The gap between sampler and trainer, where a log has only its size and no diagnosis."""
+"""The gap between sampler and trainer, in rows that have only its size and no diagnosis."""
 
-from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, from_to, number, symptom
+from rlmetrics._health.check import Check, Rows, Symptom, from_to, number, symptom
 from rlmetrics._health.series import quantile
 
 MIN_CLIMB = 8.0  # over the lowest level; a healthy KL follows the entropy, and moves threefold
@@ -14,6 +14,8 @@ _OTHER_GAPS = {
 
 
 def _mismatch(rows: Rows) -> Symptom | None:
+    if rows.diagnosis is not None:
+        return None  # its findings say more than the size does
     key = next(key for key in MISMATCH.needs if rows[key])
     series, easing = rows.series(key), 1.5 if rows.alarm else 1.0
     name, size = _OTHER_GAPS.get(key, ("KL between sampler and trainer", 0))
@@ -40,18 +42,20 @@ def _mismatch(rows: Rows) -> Symptom | None:
     return symptom(text, since, before, after, severity=severity)
 
 
-MISMATCH = BuiltinCheck(
+MISMATCH = Check(
     "mismatch",
     _mismatch,
     needs=["gen_kl_error", *_OTHER_GAPS],
+    needs_text="both sides' log-probs, or gen_kl_error",
     min_rows=3,
     for_rows=1,
     headline="Sampler and trainer disagree",
     advice="Check that the weights reach the sampler, and that both sides use the same temperature "
     "and filters. `rlmetrics diagnose` names the cause from saved log-probs.",
-    rule="In a log, the KL between sampler and trainer is above `kl_bands`, or has grown "
-    f"{MIN_CLIMB:g} times and is near the first band. If the log shows a policy lag, only the "
-    "growth counts. A live run has the diagnosis in place of this check.",
+    rule="The KL between sampler and trainer is above `kl_bands`, or has grown "
+    f"{MIN_CLIMB:g} times and is near the first band. Under a declared policy lag, only the "
+    "growth counts. This check is for other frameworks' logs, and for `diagnose=False`. A step "
+    "that was diagnosed is judged by the diagnosis's findings instead.",
     why="The samples are off-policy, so the gradient is biased.",
     mute_if="importance weights correct for a gap that you know of",
 )

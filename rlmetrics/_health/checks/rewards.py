@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from rlmetrics._health.check import PART, BuiltinCheck, Rows, Symptom, from_to, symptom
+from rlmetrics._health.check import PART, Check, Rows, Symptom, from_to, symptom
 from rlmetrics._health.inputs import PASS_RATE, SPREAD
 from rlmetrics._health.series import CHUNK_ROWS, Series, quantile
 
@@ -60,6 +60,9 @@ def fall(
     return None
 
 
+REWARD_SPREADS = ("reward_std", SPREAD)  # what `reward_spread` reads
+
+
 def reward_spread(rows: Rows) -> float:
     return rows.series("reward_std" if rows.is_slice else SPREAD).high.mean
 
@@ -102,10 +105,11 @@ def _belongs_elsewhere(rows: Rows, found: Change) -> bool:
     return is_new and not any(are_few(slices) for slices in axes.values() if own in slices)
 
 
-REWARD_COLLAPSE = BuiltinCheck(
+REWARD_COLLAPSE = Check(
     "reward_collapse",
     _collapse,
     needs=["reward"],
+    reads=REWARD_SPREADS,
     severity="error",
     min_rows=CHUNK_ROWS + 2,
     for_rows=1,
@@ -178,10 +182,13 @@ def _rise(part: Series, reward: Series) -> tuple[float, float]:
     return low.mean if sigmas >= MIN_SHORT_SIGMAS else after, after
 
 
-REWARD_HACK = BuiltinCheck(
+REWARD_HACK = Check(
     "reward_hack",
     _hack,
     needs=[PASS_RATE, "pass_at_1", "health/parts"],
+    reads=["reward_part", *REWARD_SPREADS],
+    requires=["reward"],
+    needs_text="passed or two reward parts",
     severity="error",
     min_rows=CHUNK_ROWS + 2,
     for_rows=2,

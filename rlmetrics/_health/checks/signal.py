@@ -1,6 +1,6 @@
 """Rewards that teach nothing: equal within each group, or a part that never varies."""
 
-from rlmetrics._health.check import PART, BuiltinCheck, Check, Rows, Symptom, number, symptom
+from rlmetrics._health.check import PART, Check, Rows, Symptom, number, symptom
 from rlmetrics._health.checks.rewards import TASK
 from rlmetrics._health.inputs import GROUPS, PASS_RATE, SPLIT
 from rlmetrics._health.inputs import NO_SIGNAL as FLAT
@@ -78,10 +78,11 @@ def _no_signal(rows: Rows) -> Symptom | None:
     return symptom(text, since, before, share, severity="error" if is_total else "warning")
 
 
-NO_SIGNAL = BuiltinCheck(
+NO_SIGNAL = Check(
     "no_signal",
     _no_signal,
     needs=[FLAT],
+    reads=["reward"],
     min_rows=MIN_ROWS,
     for_rows=1,
     per_slice=True,
@@ -104,10 +105,9 @@ def _solved(rows: Rows) -> Symptom | None:
     if not found or not is_solved(rows, is_standing=bool(rows.alarm)):
         return None
     since, share = found
-    level = f", and the reward is {number(rows.series('reward').mean(MIN_ROWS))}" * bool(
-        rows["reward"]
-    )
-    text = f"The task is solved: {share:.0%} of the groups have equal rewards{level}."
+    reward = rows.series("reward")
+    level = f", and the reward is {number(reward.mean(MIN_ROWS))}" if reward.rows else ""
+    text = f"{share:.0%} of the groups have equal rewards{level}."
     if not rows[PASS_RATE]:
         text += " That is only the best reward seen, so check that it means a right answer."
     return symptom(text, since, None, share)
@@ -117,6 +117,7 @@ SOLVED = Check(
     "no_signal",
     _solved,
     needs=[FLAT],
+    reads=["reward", "reward_min", "reward_max", "reward_part", PASS_RATE],
     severity="ok",
     min_rows=MIN_ROWS,
     for_rows=1,
@@ -136,14 +137,15 @@ def _dead_part(rows: Rows) -> Symptom | None:
     # A part that always pays, as a format does that the model already knows, does no harm.
     is_long = steps >= LONG_DEAD_STEPS or samples >= MANY_SAMPLES
     severity = "warning" if is_long and part.most <= 0 else "ok"
-    text = f"This reward part has been {number(part.most)} in every row, so it teaches nothing."
+    text = f"It has been {number(part.most)} in every row, so it teaches nothing."
     return symptom(text, part.first_step, None, part.most, severity=severity)
 
 
-DEAD_PART = BuiltinCheck(
+DEAD_PART = Check(
     "dead_part",
     _dead_part,
     needs=["reward_part"],
+    needs_text="reward parts",
     min_rows=10,
     for_rows=1,
     clear_rows=1,

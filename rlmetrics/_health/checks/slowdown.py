@@ -1,6 +1,6 @@
 """Steps take much longer for the same tokens."""
 
-from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, from_to, symptom
+from rlmetrics._health.check import Check, Rows, Symptom, from_to, symptom
 from rlmetrics._health.inputs import LENGTH, TIME_PER_TOKEN
 from rlmetrics._health.series import CHUNK_ROWS, Series, quantile
 
@@ -62,10 +62,11 @@ def _slowdown(rows: Rows) -> Symptom | None:
     return symptom(text, since, before, after, where={"phase": name})
 
 
-SLOWDOWN = BuiltinCheck(
+SLOWDOWN = Check(
     "slowdown",
     _slowdown,
     needs=["step_time"],
+    reads=[TIME_PER_TOKEN, LENGTH],
     min_rows=CHUNK_ROWS + SLOW_ROWS,
     for_rows=1,
     headline="Steps have become much slower",

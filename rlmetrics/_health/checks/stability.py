@@ -1,7 +1,7 @@
 """The optimisation breaks down: values that are not finite, or that leave their range."""
 
 from rlmetrics._health import inputs
-from rlmetrics._health.check import BuiltinCheck, Rows, Symptom, from_to, symptom
+from rlmetrics._health.check import Check, Rows, Symptom, from_to, symptom
 from rlmetrics._health.series import CHUNK_ROWS, quantile
 
 # Under float16, the loss scaler skips a few first updates and a rare later one by design.
@@ -50,10 +50,12 @@ def _nonfinite(rows: Rows) -> Symptom | None:
     return symptom(text, since, None, share, severity="error" if is_constant else "warning")
 
 
-NONFINITE = BuiltinCheck(
+NONFINITE = Check(
     "nonfinite",
     _nonfinite,
     needs=[inputs.NONFINITE],
+    reads=[inputs.BAD_GRADIENTS],
+    needs_text="reward, loss or grad_norm",
     for_rows=1,
     headline="Some values are NaN or infinite",
     advice="Look for a division by 0 in the grader or the advantages, an empty mask, or a float16 "
@@ -73,7 +75,7 @@ def _blowup(rows: Rows) -> Symptom | None:
         if len(earlier := series.chunks_before(5)) < 1:
             continue
         latest = sorted(series.values[-5:])[-MIN_HIGH_ROWS]
-        if rows.alarm and rows.alarm.where["key"] == key:
+        if rows.alarm and rows.alarm.place["key"] == key:
             before, latest = rows.alarm.estimate["before"], 2 * latest
         else:
             before = quantile((chunk.top for chunk in earlier), 0.7)
@@ -92,10 +94,12 @@ def _had_no_signal(rows: Rows, norm: float) -> bool:
     return norm <= 0 or (bool(chunks) and quantile((each.mean for each in chunks), 0.3) > 0.8)
 
 
-KL_GRAD_BLOWUP = BuiltinCheck(
+KL_GRAD_BLOWUP = Check(
     "kl_grad_blowup",
     _blowup,
     needs=["ref_kl", "grad_norm"],
+    reads=[inputs.NO_SIGNAL],
+    needs_text="ref_kl or grad_norm",
     severity="error",
     min_rows=CHUNK_ROWS + 5,
     for_rows=1,

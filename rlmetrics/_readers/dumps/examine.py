@@ -1,5 +1,6 @@
 """Diagnoses files with the code that serves a running job."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rlmetrics._diagnosis.causes import is_fault
 from rlmetrics._diagnosis.result import SEVERITIES, Diagnosis, Finding
+from rlmetrics._health.monitor import Monitor
 from rlmetrics._readers import text as texts
 from rlmetrics._readers.dumps import frameworks, nemo, samples, tensors
 from rlmetrics._readers.dumps.fields import Batch, DumpError, looks_padded
@@ -35,7 +37,8 @@ def examine(
     """
     settings = Settings(prefix="", clock=_no_time, log_dir=log_dir, on_alarm="ignore")
     run = RunState(settings)
-    whole, in_steps = Snapshot(), dict[str, list[tuple[int, Finding]]]()
+    run.monitor = Monitor(diagnosed_rows=1)  # there may be no other step to confirm a fault
+    whole, faults = Snapshot(), Counter[str]()
     steps = _steps(paths)
     for number, members in steps.items():
         seen: set[int] = set()
@@ -50,16 +53,14 @@ def examine(
         run.end_step()
         report = run.last
         whole = run.limiter.bound(Snapshot.across_steps([whole, report.snapshot]))
-        for finding in report.diagnosis.findings:
-            if is_fault(finding.cause):
-                in_steps.setdefault(finding.cause, []).append((number, finding))
+        faults.update({each.cause for each in report.diagnosis.findings if is_fault(each.cause)})
     report = ClosedStep(settings, whole, run.limiter)
     if not report.evidence:
         raise DumpError(f"{paths[0]}: it holds no sample with both sides' log-probs.")
     _require_logprobs(report.evidence.totals, paths[0])
-    diagnosis = (
-        report.diagnosis if len(steps) == 1 else _with_steps(report.diagnosis, in_steps, len(steps))
-    )
+    diagnosis = report.diagnosis
+    if len(steps) > 1 and faults:
+        diagnosis = _with_steps(diagnosis, run.monitor.health().findings, faults, len(steps))
     values = report.metrics.values() | {"mismatch_severity": SEVERITIES.index(diagnosis.severity)}
     return Examined(diagnosis, run.naming.logs(values, ""))
 
@@ -134,23 +135,20 @@ def _record(
 
 
 def _with_steps(
-    pooled: Diagnosis, in_steps: Mapping[str, list[tuple[int, Finding]]], steps: int
+    pooled: Diagnosis, alarms: Sequence[Finding], faults: Counter[str], steps: int
 ) -> Diagnosis:
-    """A fault in some steps is diluted in the pool, where it can also pass for `some_samples`."""
-    findings = [
-        finding
-        for finding in pooled.findings
-        if not in_steps
-        or (is_fault(finding.cause) and len(in_steps.get(finding.cause, ())) == steps)
-    ]
-    for cause, found in sorted(in_steps.items(), key=lambda item: -len(item[1])):
-        if cause not in [finding.cause for finding in findings]:
-            step, finding = max(found, key=lambda pair: SEVERITIES.index(pair[1].severity))
-            first = found[0][0]
-            when = f"In {len(found):,} of {steps:,} steps, from step {first} on."
-            message = f"{when} At step {step}: {finding.message}"
+    """A fault in some steps is diluted in the pool, where it can also pass for `some_samples`.
+
+    `faults` counts the steps that had each cause.
+    """
+    findings = [finding for finding in pooled.findings if faults[finding.cause] == steps]
+    for cause, count in faults.most_common():
+        own = [alarm for alarm in alarms if alarm.cause == cause]
+        if own and cause not in [finding.cause for finding in findings]:
+            since = min(alarm.since_step or 0 for alarm in own)
+            seen = f"In {count:,} of {steps:,} steps, from step {since} on. {own[0].seen}"
             findings.append(
-                replace(finding, message=message, where={"since_step": first} | finding.where)
+                replace(own[0], seen=seen, since_step=since, raised_step=None, until_step=None)
             )
     findings.sort(key=lambda finding: -SEVERITIES.index(finding.severity))
     first_finding = findings[0]

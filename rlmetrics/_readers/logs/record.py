@@ -1,12 +1,10 @@
 """Our own run record, as a log."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlmetrics._diagnosis.result import Finding
 from rlmetrics._health.result import Verdict
-from rlmetrics._health.trend import RewardCurve
 from rlmetrics._readers.errors import ReadError
 from rlmetrics._readers.logs.log import Entry, Log
 from rlmetrics._readers.text import Progress
@@ -24,17 +22,19 @@ class RecordLog(Log):
     ) -> None:
         super().__init__(name, "rlmetrics", settings=record.starts[-1].header.get("settings") or {})
         self.record, self._names, self._progress = record, names, progress
-        self.rewards = RewardCurve()
         self._verdict: Any = None
 
-    def live_verdict(self) -> Verdict | None:
-        """What the run itself found, unless an earlier release wrote it or keys are renamed."""
-        for _ in () if self.rows else self.lines():
-            pass
+    @property
+    def has_every_step(self) -> bool:
+        first, last = self.span
+        return first <= 1 and self.rows > last - first  # verl counts from 1
+
+    def stored_verdict(self) -> Verdict:
+        """What the run itself had found by its last step."""
         try:
-            return Verdict.from_stored(self._verdict) if self._verdict and not self._names else None
+            return Verdict.from_stored(self._verdict) if self._verdict else Verdict((), {})
         except (TypeError, ValueError, LookupError):
-            return None
+            raise ReadError(f"{self.name}: the record's verdict is damaged.") from None
 
     def entries(self, *, all_columns: bool = False) -> Iterator[Entry]:
         for keys, line in self.lines():
@@ -62,7 +62,7 @@ class RecordLog(Log):
 
     def lines(self) -> Iterator[tuple[list[str], dict[str, Any]]]:
         """Yield the lines of steps and evaluations, each with its keys' names."""
-        self.record.damaged_lines, self.rewards, rows = 0, RewardCurve(), 0
+        self.record.damaged_lines, rows = 0, 0
         known, places = list[str](), dict[str, int]()
         for keys, line in self.record.rows(self._progress.advance):
             if keys is not known:
@@ -74,7 +74,6 @@ class RecordLog(Log):
                 for key, value in found.items():
                     self.evaluations[f"{line['loop']}/{key}"][line["step"]] = value
             else:
-                self.rewards = self.rewards.plus(found.get("reward", math.nan))
                 self._verdict = line.get("health", self._verdict)
                 self.span, rows = (self.span[0] if rows else line["step"], line["step"]), rows + 1
             yield keys, line

@@ -138,8 +138,8 @@ def test_the_callback_reduces_over_its_trainers_own_world():
 
 
 def _disagree(rank, size):
-    with pytest.raises(ValueError, match="`on_mismatch` is 'warn' on rank 0 and 'stop' on rank 1"):
-        ours = RLMetricsCallback(on_mismatch=["warn", "stop"][rank])
+    with pytest.raises(ValueError, match="`on_alarm` is 'warn' on rank 0 and 'stop' on rank 1"):
+        ours = RLMetricsCallback(on_alarm=["warn", "stop"][rank])
         make_trainer(ours, devices=size, strategy="ddp").validate(Scripted(), loader([1]))
     return True
 

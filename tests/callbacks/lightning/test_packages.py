@@ -20,7 +20,7 @@ trainer:
       init_args:
         every_n_steps: 2
         group_size: 2
-        on_mismatch: stop
+        on_alarm: stop
         phases: [data, rollout]
         kl_bands: [0.001, 0.01]
         pass_k: [2]

@@ -85,7 +85,7 @@ def draw(bar, batches=200, *, module=None, columns=80, seconds=20, val=None, tra
         bar = package.callbacks.RichProgressBar(leave=True, console_kwargs={"width": columns})
     elif bar == "TQDMProgressBar":
         bar = package.callbacks.TQDMProgressBar(leave=True)
-    callback = RLMetricsCallback(clock=module.clock, on_mismatch="ignore", summary=False, **ours)
+    callback = RLMetricsCallback(clock=module.clock, diagnose=False, summary=False, **ours)
     settings = QUIET | {"enable_progress_bar": True, "max_steps": 2, "logger": False}
     fitted = package.Trainer(**settings | dict(trainer), callbacks=[callback, bar, frames])
     fitted.fit(module, loader([0] * batches), val)

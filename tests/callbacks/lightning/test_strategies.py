@@ -134,7 +134,7 @@ def _fault_on_one_rank(rank, size):
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        callback = RLMetricsCallback(on_mismatch="stop")
+        callback = RLMetricsCallback(on_alarm="stop")
         trainer = fit(list(range(6)), callback, module=Scripted(step), devices=size, strategy="ddp")
     return trainer.global_step, sum("rlmetrics" in str(w.message) for w in caught)
 

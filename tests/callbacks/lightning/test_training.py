@@ -195,7 +195,8 @@ def test_a_bad_shape_names_the_dicts_entries():
         {"input_names": {"completion_mask": "generation_mask"}},
         {"prog_bar": ["rewrad"]},
         {"prog_bar": "reward"},
-        {"on_mismatch": "raise"},
+        {"on_alarm": "raise"},
+        {"diagnose": "no"},
         {"grad_norm": "no"},
         {"tail_ratio": 1},
         {"rename": {"reward": "x", "val/entropy": "val/x"}},
@@ -231,7 +232,7 @@ def test_invalid_logprobs_stop_a_run_and_an_empty_mask_does_not(value, selected,
         "sampler_logprobs": -ones,
         "loss_mask": selected * ones,
     }
-    callback = RLMetricsCallback(on_mismatch="stop")
+    callback = RLMetricsCallback(on_alarm="stop")
     assert fit([0, 1, 2], callback, module=Scripted(lambda *_: outputs)).global_step == steps
 
 
@@ -263,27 +264,26 @@ def test_skipped_batches_and_epochs():
 
 
 @pytest.mark.parametrize(
-    ("mode", "steps", "warned"), [("warn", 4, 2), ("stop", 2, 1), ("ignore", 4, 0)]
+    ("settings", "steps", "warned"),
+    [
+        ({}, 5, ["shifted"]),
+        ({"on_alarm": "stop"}, 4, ["shifted"]),
+        ({"on_alarm": "ignore"}, 5, []),
+        ({"on_alarm": "stop", "mute": ["mismatch"]}, 5, []),
+        ({"on_alarm": "stop", "diagnose": False}, 4, ["mismatch"]),
+    ],
 )
-def test_on_mismatch(mode, steps, warned):
+def test_on_alarm_and_mute_govern_the_gap(settings, steps, warned):
     def step(module, name):
         batch = real_rollout(name)
         return batch | {"generation_mask": batch["mask"]}
 
-    names = [
-        "noise__int8_weights",
-        "shifted__early",
-        "shifted__early",
-        "sampling_filter__top_p_0.9",
-    ]
+    names = ["noise__int8_weights", *["shifted__early"] * 4]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer = fit(names, RLMetricsCallback(on_mismatch=mode), module=Scripted(step))
+        trainer = fit(names, RLMetricsCallback(**settings), module=Scripted(step))
     assert len(trainer.logger.rows) == trainer.global_step == steps
-    assert [m.split("Cause: ")[1].split()[0] for m in ours(caught)] == [
-        "shifted",
-        "sampling_filter",
-    ][:warned]
+    assert [m.split("unhealthy. ")[1].split()[0] for m in ours(caught)] == warned
 
 
 @pytest.mark.parametrize(("bar", "summary"), [(True, True), (True, False), (False, True)])
@@ -302,7 +302,7 @@ def test_the_summary_remembers_alarms_and_diagnose_outlasts_a_step_without_logpr
             ["shifted__early", "shifted__early", "exact__fp32", ""], callback, module=Scripted(step)
         )
     assert callback.tracker.diagnose().cause == "exact"
-    assert "shifted (error) in 2 of the steps" in callback.tracker.summary()
+    assert "shifted (error) since step 0" in callback.tracker.summary()
 
 
 def test_weights_and_random_state_are_the_same_with_and_without_it():

@@ -214,7 +214,7 @@ def test_two_processes(model):
 
 def test_a_fault_is_named_and_stops_the_run(model):
     config = {"per_device_train_batch_size": 64, "logging_steps": 10}
-    trainer = make(model, rollout=engine(0.6), settings={"on_mismatch": "stop"}, **config)
+    trainer = make(model, rollout=engine(0.6), settings={"on_alarm": "stop"}, **config)
     with pytest.warns(UserWarning, match="Cause: temperature"):
         assert [row["step"] for row in rows_of(trainer)] == [1]
 

@@ -49,7 +49,7 @@ def marked_engine(prompts, trainer):
 
 
 def sliced(model, dataset=DATASET, by=tuple(COLUMNS), **config):
-    settings = {"by": by, "pass_threshold": THRESHOLD, "on_mismatch": "ignore"}
+    settings = {"by": by, "pass_threshold": THRESHOLD, "diagnose": False}
     config = {"max_steps": 2, "rollout": marked_engine, "settings": settings} | config
     trainer = make(model, **config)
     trainer.train_dataset = dataset
@@ -188,7 +188,7 @@ def test_neither_rewards_nor_loss_nor_weights_see_a_difference(model, remove):
         return length(completion_ids)
 
     weights = []
-    for kind, settings in ((Ours, {"by": list(COLUMNS), "on_mismatch": "ignore"}), (Plain, None)):
+    for kind, settings in ((Ours, {"by": list(COLUMNS), "diagnose": False}), (Plain, None)):
         config = {"per_device_train_batch_size": 16, "remove_unused_columns": remove}
         rewards = [functools.partial(reward, kind)]
         trainer = sliced(model, kind=kind, settings=settings, rewards=rewards, **config)

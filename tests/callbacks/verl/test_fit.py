@@ -171,8 +171,8 @@ def test_a_batch_that_we_cannot_fetch_costs_a_warning(monkeypatch):
     [
         *(("on_alarm", "loss", mode, 3, 3) for mode in MODES),
         ("on_alarm", "loss", "sync", 4, 2),  # verl saves this step by itself
-        ("on_mismatch", "temperature", "sync", 3, 2),
-        ("on_mismatch", "temperature", "sync", 4, 2),
+        ("on_alarm", "temperature", "sync", 3, 2),
+        ("on_alarm", "temperature", "sync", 4, 2),
     ],
 )
 def test_a_stop_saves_one_checkpoint_to_resume_from(setting, fault, mode, step, test_freq, capsys):

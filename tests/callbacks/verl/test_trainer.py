@@ -105,7 +105,7 @@ def test_a_resume_a_fault_and_the_record(queue):
         run_step(make_trainer(), make_rows(1), 1, TIMERS | {"save_checkpoint": 1, "testing": 4})
     )
     assert [first[key] for key in ("step_time", "time/paused", "time/other")] == [11, 5, 0.25]
-    trainer = make_trainer("+rlmetrics.on_mismatch=stop")
+    trainer = make_trainer("+rlmetrics.on_alarm=stop")
     with pytest.warns(UserWarning, match="temperature is about 0.7"):
         second = ours(run_step(trainer, make_rows(2, temperature=0.7), 2))
     assert second["cumulative_tokens"] == first["total_num_tokens"] + second["total_num_tokens"]

@@ -316,7 +316,7 @@ def _greatest_row(rows: Array) -> Rows:
     return rows[np.lexsort(rows.T[::-1])[-1]]
 
 
-# The names are part of a snapshot's format.
+# The names are part of the formats of a snapshot and of a metric's state.
 RULES: dict[str, type[Field]] = {
     rule.__name__: rule
     for rule in (
@@ -330,7 +330,9 @@ RULES: dict[str, type[Field]] = {
         Worst,
         Slowest,
         Straggler,
+        SlowestPace,
         Headcount,
+        Ranks,
         Updates,
     )
 }

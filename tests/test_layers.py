@@ -21,7 +21,8 @@ LAYERS = [
         "_tensors",
         "_timing",
     ),
-    *("_state", "functional", "_inputs", "_diagnosis", "_health", "metrics", "_record", "_tracker"),
+    *("_state", "functional", "_inputs", "_diagnosis", "_migrations"),
+    *("_health", "metrics", "_record", "_tracker"),
     *(
         "testing",
         "_readers",

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from rlmetrics import _warnings
-from rlmetrics._diagnosis import first_release
 from rlmetrics._diagnosis.cause import Observation
 from rlmetrics._diagnosis.causes import (
     CAUSES,
@@ -22,7 +21,7 @@ from rlmetrics._diagnosis.causes import (
 from rlmetrics._diagnosis.causes.some_samples import bad_slices
 from rlmetrics._diagnosis.detector import Detector, Warn, run_detectors
 from rlmetrics._diagnosis.evidence import Evidence
-from rlmetrics._diagnosis.gaps import ENOUGH_TOKENS, Gaps
+from rlmetrics._diagnosis.gaps import ENOUGH_TOKENS
 from rlmetrics._diagnosis.places import placed
 from rlmetrics._diagnosis.result import SEVERITIES, Diagnosis, Finding, Numbers, WorstToken
 from rlmetrics._diagnosis.search import find_faults
@@ -31,6 +30,10 @@ from rlmetrics._diagnosis.tokens import Tokens
 _LIKE_A_PENALTY = ("position", "later_turns", "sampling_filter")
 _LEAVE_ROOM_FOR_OUTLIERS = ("temperature", "sampling_filter", "hidden_sampling")
 _HINTED = ("stale", "padding", "hidden_sampling", "penalty")
+_ONLY_SUMS = no_fault.UNKNOWN.observed(
+    "Only sums are left of the tokens. They give the gap's size, and cannot show a fault.",
+    advice="Record more log-probs.",
+)
 _LOW_ENTROPY = (
     "`trainer_entropy` is negative, or too low for the trainer's log-probs, so hidden sampling "
     "was not checked. Check its sign, and that it is of the same positions."
@@ -162,14 +165,10 @@ def _diagnosis(
 
 
 def _observe(evidence: Evidence, remembered: Observation | None) -> list[Observation]:
-    totals, keys, slices, _, tokens = evidence
-    stored = totals[first_release.PART]
-    gaps = tokens.gaps if stored is None else Gaps.from_table(stored["gap_table"])
-    is_exact = no_fault.is_exact(keys)
+    _, keys, slices, _, tokens = evidence
+    gaps, is_exact = tokens.gaps, no_fault.is_exact(keys)
     faults = []
-    if stored is not None and not is_exact:
-        faults = first_release.find_faults(stored, keys, gaps)
-    elif gaps.tokens >= ENOUGH_TOKENS:
+    if gaps.tokens >= ENOUGH_TOKENS:
         local = zero_logprobs.detect(tokens) or fixed_positions.detect(evidence)
         faults = _beside(local, tokens) if local else find_faults(tokens)
 
@@ -191,6 +190,8 @@ def _observe(evidence: Evidence, remembered: Observation | None) -> list[Observa
     has_room = all(each.cause in _LEAVE_ROOM_FOR_OUTLIERS for each in faults)
     if has_room and not is_exact and (wild := outliers.detect(evidence, gaps)):
         faults.append(wild)
+    if not (faults or is_exact or gaps.tokens):
+        return [_ONLY_SUMS]
     return faults or [no_fault.describe(keys, gaps, _hints(evidence))]
 
 
@@ -231,7 +232,9 @@ def _severity(found: Observation, kl: float, kl_bands: Sequence[float], is_thin:
     graded = sum(kl > band for band in kl_bands)
     if found.cause == "outliers":
         graded = 2 * (kl > outliers.MAX_ROUTINE_KL)
-    return max(int(is_fault(found.cause)), min(graded, 1) if is_thin else graded)
+    # A filter's KL can be as small as that of rounding, so sums alone earn no `ok`.
+    is_suspect = is_fault(found.cause) or found is _ONLY_SUMS
+    return max(int(is_suspect), min(graded, 1) if is_thin else graded)
 
 
 def _rests_on_one_token(evidence: Evidence) -> bool:

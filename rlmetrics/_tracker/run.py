@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rlmetrics import _validate
+from rlmetrics._migrations.tracker_states import upgraded
 from rlmetrics._timing.timesheet import OTHER, PAUSED, Lap
 from rlmetrics._tracker import refusals
 from rlmetrics._tracker.alarms import OnMismatch
@@ -323,9 +324,18 @@ class Run:
             state["samples"] += samples
         return state
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from saved totals."""
-        self._run.load_state(state_dict)
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *, steps_done: int | None = None
+    ) -> None:
+        """Go on from saved totals.
+
+        Args:
+            steps_done: The framework's own count of the checkpoint's steps. It corrects a state
+                in which an earlier release counted too many.
+        """
+        if steps_done is not None:
+            steps_done = _validate.count("steps_done", steps_done, least=0)
+        self._run.load_state(upgraded(state_dict, steps_done))
 
     @property
     def _step(self) -> OpenStep:

@@ -9,6 +9,7 @@ import numpy as np
 from rlmetrics import _validate
 from rlmetrics._diagnosis.result import Diagnosis
 from rlmetrics._health.result import Health, lines_of
+from rlmetrics._migrations.tracker_states import FORMAT_VERSION, upgraded
 from rlmetrics._record.slice_totals import SliceTotals, add_slices, checked_slices, slice_tables
 from rlmetrics._state.fields import Array
 from rlmetrics._text import visible
@@ -17,12 +18,10 @@ from rlmetrics._tracker.closed_step import ClosedStep
 from rlmetrics.metrics._keys import Concern, Values
 from rlmetrics.metrics._spec import MetricSpec
 
-# State is read by name, and a name that it lacks is empty. So a new field needs no new format.
-FORMAT_VERSION = 3
 _COUNTS = ("steps", "cumulative_tokens", "samples", "refused_calls")
 _SECONDS = ("step_seconds", "device_seconds")
-# What every state has held since the first format. One without them is damaged.
-_ALWAYS = ("steps", "cumulative_tokens", "samples", *_SECONDS, "phase_seconds")
+# A state without these is damaged.
+_NEEDED = ("steps", "cumulative_tokens", "samples", *_SECONDS, "phase_seconds", "slices", "names")
 
 
 @dataclass
@@ -109,17 +108,9 @@ class RunTotals:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "RunTotals":
-        """Read any format. Each has all the names of the one before, with the same meanings."""
-        version = state.get("format_version") if isinstance(state, Mapping) else None
-        if version not in range(1, FORMAT_VERSION + 1):
-            newer = isinstance(version, int) and version > FORMAT_VERSION
-            raise ValueError(
-                f"The state has format_version {version!r}, and this rlmetrics reads up to "
-                f"{FORMAT_VERSION}. "
-                + ("Upgrade rlmetrics." if newer else "Pass what `state_dict()` returned.")
-            )
-        needed = (*_ALWAYS, "slices", "names") if version == 2 else _ALWAYS
-        if missing := [name for name in needed if name not in state]:
+        """Read a state of any format, or say how it is damaged."""
+        state = upgraded(state)
+        if missing := [name for name in _NEEDED if name not in state]:
             raise ValueError(f"The state lacks {missing}. Pass what `state_dict()` returned.")
         phases = state["phase_seconds"]
         if not isinstance(phases, Mapping) or not all(isinstance(name, str) for name in phases):
@@ -129,7 +120,7 @@ class RunTotals:
         return cls(
             **numbers,
             phase_seconds={n: _validate.seconds("phase_seconds", s) for n, s in phases.items()},
-            slices=checked_slices(state.get("slices", {})),
+            slices=checked_slices(state["slices"]),
             metrics=_checked_metrics(state.get("metrics", {})),
         )
 

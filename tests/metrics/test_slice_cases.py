@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from rlmetrics import CriticStats, LogprobMismatch, MaskedStats, RewardStats, RLTracker, TokenCounts
-from tests.released.programs import make_metric, read_tensors
+from tests.stored.calls import make_metric
+from tests.stored.files import read_tensors
 from tests.support.data import Clock, computed
 from tests.support.ranks import on_ranks
 
@@ -184,7 +185,7 @@ def test_constant_returns_explain_no_variance():
 def test_new_keys_are_absent_beside_a_state_that_lacks_their_data(case, update, keys):
     assert None not in picked(computed(make_metric(case), **update), *keys)
     metric = make_metric(case)
-    metric.load_state_dict(read_tensors("metric_states")["alone"][case])
+    metric.load_state_dict(read_tensors("0.1.0/metric_states.pt")["alone"][case])
     assert picked(computed(metric, **update), *keys) == [None] * len(keys)
 
 

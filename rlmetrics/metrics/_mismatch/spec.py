@@ -10,7 +10,6 @@ from torch import Tensor
 
 from rlmetrics import _validate
 from rlmetrics._arrays import AnyArray, as_tensor, masked_max
-from rlmetrics._diagnosis import first_release
 from rlmetrics._diagnosis.causes.measured import UNFIT, are_unfit
 from rlmetrics._diagnosis.draws import DRAW_SUMS
 from rlmetrics._diagnosis.histograms import JS_BINS
@@ -21,7 +20,7 @@ from rlmetrics._inputs.masks import has_padding
 from rlmetrics._inputs.slices import Slices, read_labels
 from rlmetrics._inputs.turns import Turns, number_turns
 from rlmetrics._state.fields import LogSum, Lowest, Max, Moments, Sum
-from rlmetrics._state.layout import FieldTotals, Layout
+from rlmetrics._state.layout import FieldTotals
 from rlmetrics._state.measurement import DeviceRows, Labels, Measurement
 from rlmetrics._state.table import TableName
 from rlmetrics.metrics._keys import Concern, Values
@@ -163,17 +162,8 @@ class MismatchSpec(BuiltinSpec):
         if are_unfit(totals):
             yield Concern("unfit top tokens", UNFIT)
 
-    def layout_of(self, part: str, *, sliced: bool) -> Layout | None:
-        if part == first_release.PART and not sliced:
-            return first_release.LAYOUT
-        return super().layout_of(part, sliced=sliced)
-
     def totals(self, tables: Tables) -> FieldTotals:
-        stored = tables.get(first_release.PART)
-        return super().totals(tables) | {
-            first_release.PART: stored and stored.totals(),
-            "tail_ratio": self.tail_ratio,
-        }
+        return super().totals(tables) | {"tail_ratio": self.tail_ratio}
 
     @property
     def _gap_bounds(self) -> tuple[float, float]:

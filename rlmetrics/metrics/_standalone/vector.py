@@ -22,8 +22,9 @@ import torch
 from torch import Tensor
 
 from rlmetrics._devices import move
-from rlmetrics._diagnosis import first_release
 from rlmetrics._inputs.bad_values import EXPLANATIONS, RefusedInputError, explain
+from rlmetrics._migrations.first_vectors import read_first_vector
+from rlmetrics._migrations.second_vectors import DROPPED_TABLE, SECOND_FORMAT, second_layout
 from rlmetrics._state.encoding import describe_layout, parse_layout
 from rlmetrics._state.fields import Array, Max, Sum
 from rlmetrics._state.layout import Layout
@@ -33,8 +34,6 @@ from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Table, TableName
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._spec import MetricSpec
-from rlmetrics.metrics._standalone.first_vectors import read_first_vector
-from rlmetrics.metrics._standalone.second_vectors import SECOND_FORMAT, second_layout
 from rlmetrics.metrics._standalone.tail import (
     as_words,
     from_words,
@@ -197,21 +196,20 @@ class VectorFormat:
             row[self._layout.spans[repr(name)]] = converted(name, rows).ravel()
         pieces = [torch.from_numpy(row)]
         for part in read_parts(vector[size:], layouts):
+            if part.name == DROPPED_TABLE:
+                continue
             rows_now = torch.from_numpy(converted(part.name, part.rows.numpy()))
             pieces += write_part(part._replace(rows=rows_now), rows_now.device)
         return torch.cat(pieces)
 
     def _of_first_release(self, vector: Array) -> Tensor:
-        if not (first := read_first_vector(self._metric, vector)):
+        pass_k = getattr(self._metric, "pass_k", ())
+        if not (first := read_first_vector(self._metric.name, vector, pass_k)):
             raise ValueError("it has no known format")
         fields, faults = first
         row = self._layout.row(fields)
         row[self._faults][[_SLOT_OF[argument] for argument in faults]] = 1
-        pieces = [torch.from_numpy(row)]
-        if "gap_table" in fields and fields["tokens"]:
-            stored = Table.single(first_release.LAYOUT, first_release.LAYOUT.row(fields))
-            pieces += write_table(TableName(self._metric.name, first_release.PART), stored)
-        return torch.cat(pieces)
+        return torch.from_numpy(row)
 
     def _tail_tables(self, tail: Array) -> list[tuple[TableName, Table]]:
         return [(part.name, part.to_table()) for part in read_parts(tail, self._layout_of)]

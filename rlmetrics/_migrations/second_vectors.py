@@ -1,10 +1,15 @@
 """The fields in the second release's state vectors, which did not name them. This never changes."""
 
-from rlmetrics._diagnosis import first_release
+from rlmetrics._state.fields import Sum
 from rlmetrics._state.layout import Layout
 from rlmetrics._state.table import TableName
 
 SECOND_FORMAT = -2.0
+
+# Releases 0.2.0 and 0.3.0 kept this table for the diagnosis of a state that they had loaded from
+# 0.1.0, and saved it again. No key reads it, so it is left out.
+DROPPED_TABLE = TableName("logprobs", "first release")
+_DROPPED_LAYOUT = Layout(Sum("counts and sums", (399,)))
 
 # Each metric's main fields in their order. Those with a star are a slice's fields too.
 _FIELDS = {
@@ -31,11 +36,13 @@ _FIELDS = {
     "throughput": "calls num_tokens seconds ranks",
 }
 _OPEN_GROUP = "*passes *largest *smallest *reward"
-_UNCHANGED_PARTS = ("sketch", "too many groups", first_release.PART)
+_UNCHANGED_PARTS = ("sketch", "too many groups")
 
 
 def second_layout(name: TableName, today: Layout | None) -> Layout | None:
     """Return the layout that a table had then, or `None` if there was no such table."""
+    if name == DROPPED_TABLE:
+        return _DROPPED_LAYOUT
     metric = name.metric.partition(":")[0]
     if today is None or metric in ("cuts", "worst") or name.part in _UNCHANGED_PARTS:
         return today

@@ -4,12 +4,11 @@ Such a vector holds arrays, sums, refused calls per argument, maxima, negated mi
 of moments, in that order.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlmetrics._state.fields import Array, Max, Min, Moments, Sum
 from rlmetrics._state.layout import FieldTotals, Layout
-from rlmetrics.metrics._rewards.spec import RewardSpec
-from rlmetrics.metrics._spec import MetricSpec
 
 
 class _Format(NamedTuple):
@@ -74,20 +73,22 @@ _FORMATS = {
 }
 
 
-def read_first_vector(metric: MetricSpec, vector: Array) -> tuple[FieldTotals, list[str]] | None:
+def read_first_vector(
+    metric: str, vector: Array, pass_k: Sequence[int]
+) -> tuple[FieldTotals, list[str]] | None:
     """Return today's fields and the refused arguments, or `None` if this is no such vector."""
-    known = _FORMATS.get(metric.name)
+    known = _FORMATS.get(metric)
     if known is None:
         return None
-    if isinstance(metric, RewardSpec):  # it had an entry for every k up to the largest
-        size = max(metric.pass_k, default=1)
+    if metric == "rewards":  # it had an entry for every k up to the largest
+        size = max(pass_k, default=1)
         known = known._replace(arrays=(("passes_by_k", size), ("groups_by_k", size)))
     layout = known.layout()
     if len(vector) != layout.size or vector[0] < 0:
         return None
     fields: FieldTotals = layout.read(vector) | {"calls": 1}
-    if isinstance(metric, RewardSpec):
-        places = [k - 1 for k in metric.pass_k]
+    if metric == "rewards":
+        places = [k - 1 for k in pass_k]
         fields["groups"] = fields["groups_by_k"][0]
         fields["pass_chances"] = fields["passes_by_k"][places]
         fields["large_groups"] = fields["groups_by_k"][places]

@@ -1,1 +1,0 @@
-collect_ignore = ["make_fixtures.py"]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import callback, recording, releases, reporting, shares, small_calls
+from benchmarks import callback, recording, reporting, shares, small_calls, steps
 from benchmarks.measure import quieten
 
 
@@ -31,8 +31,8 @@ def benchmarks(device: str) -> dict[str, list[Callable[[], None]]]:
             lambda: small_calls.policy(device),
             small_calls.python_numbers,
         ],
-        "step": [lambda: releases.small_step(device)],
-        "verl": [releases.verl_adapter] * (device == "cpu"),
+        "step": [lambda: steps.small_step(device)],
+        "verl": [steps.verl_adapter] if device == "cpu" else [],
         "slices": [lambda: recording.slices(device)],
         "report": [lambda: reporting.two_ranks(device)] * has_two,
         "ranks": [reporting.many_ranks, lambda: reporting.many_ranks(slices=20, own_values=10)],

@@ -12,7 +12,6 @@ LAYERS = [
     *(
         "_validate",
         "_json",
-        "_migrations",
         "_locks",
         "_text",
         "_warnings",
@@ -22,7 +21,8 @@ LAYERS = [
         "_tensors",
         "_timing",
     ),
-    *("_state", "functional", "_inputs", "_diagnosis", "_health", "metrics", "_record", "_tracker"),
+    *("_state", "functional", "_inputs", "_diagnosis", "_migrations"),
+    *("_health", "metrics", "_record", "_tracker"),
     *(
         "testing",
         "_readers",

@@ -118,3 +118,20 @@ def _from_jagged(name: str, nested: Any) -> Ragged:
 def _costs_no_wait(tensor: Tensor) -> bool:
     """Whether the host can read a tensor at once, and so refuse bad lengths at the call."""
     return tensor.is_cpu
+
+
+def have_one_layout(first: Any, second: Any) -> bool:
+    """Whether two per-token entries have the same shape, as far as the host can tell."""
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        if not first.is_nested or not second.is_nested:
+            return not (first.is_nested or second.is_nested) and first.shape == second.shape
+        if not first.is_cpu:
+            return first.layout == torch.jagged and first.shape == second.shape
+    try:
+        one, other = to_rows("mask", first), to_rows("mask", second)
+    except (TypeError, ValueError):
+        return False
+    if isinstance(one, Ragged) and isinstance(other, Ragged):
+        return one.lengths.is_cpu and other.lengths.is_cpu and one.lengths.equal(other.lengths)
+    are_rectangular = all(not isinstance(x, Ragged) or x.is_rectangular for x in (one, other))
+    return are_rectangular and tuple(one.shape) == tuple(other.shape)

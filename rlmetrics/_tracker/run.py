@@ -48,7 +48,7 @@ class Run:
         loops: Sequence[str] = (),
         on_mismatch: OnMismatch = "warn",
         group_size: int | None = None,
-        input_names: Mapping[str, str] | None = None,
+        input_names: Mapping[str, str | None] | None = None,
         by: Sequence[str] = (),
         values: Sequence[str] | Mapping[str, Sequence[str]] = (),
         **settings: Any,

@@ -1,7 +1,6 @@
 """Records the dict that a trainer's step returns."""
 
 import difflib
-import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Number
@@ -9,19 +8,14 @@ from typing import Any
 
 from rlmetrics import _validate
 from rlmetrics._inputs.batch import form_of
+from rlmetrics._inputs.rows import have_one_layout
 from rlmetrics._inputs.slices import MAX_AXES, is_one_label
 from rlmetrics._inputs.tokens import RightPadded
+from rlmetrics._inputs.top_tokens import TOP_ARGUMENTS
 from rlmetrics._inputs.turns import OneTurn
 from rlmetrics._tracker.open_step import OpenStep
 from rlmetrics._tracker.refusals import with_outcome
 from rlmetrics._tracker.run_state import RunState
-from rlmetrics._tracker.step_dict_extras import (
-    LOGPROB_EXTRAS,
-    REWARD_EXTRAS,
-    fitting_logprob_extras,
-    fitting_reward_extras,
-    have_one_layout,
-)
 from rlmetrics.metrics._own_values.spec import (
     OwnValueSpec,
     check_name,
@@ -33,16 +27,17 @@ _PROMPT = ("prompt_mask", "prompt_lengths")
 _GENERATION = ("generation_mask", "generation_lengths")
 _TOKENS = (*_PROMPT, *_GENERATION, "env_mask", "env_lengths", "truncated")
 _LOGPROBS = ("trainer_logprobs", "sampler_logprobs")
+_LOGPROB_EXTRAS = ("policy_lag", "token_ids", "trainer_entropy", "sample_ids", *TOP_ARGUMENTS)
+_REWARD_EXTRAS = ("group_ids", "reward_parts", "passed")
 _LAYOUT = ("sample_mask", "cu_seqlens")
 _TEXTS = ("prompts", "completions")
 _NAMES = (
     *_TOKENS,
     *_LOGPROBS,
     "loss_mask",
-    "policy_lag",
     "rewards",
-    *REWARD_EXTRAS,
-    *LOGPROB_EXTRAS,
+    *_REWARD_EXTRAS,
+    *_LOGPROB_EXTRAS,
     *_LAYOUT,
     *_TEXTS,
 )
@@ -60,22 +55,22 @@ class OutputReader:
 
     def __init__(
         self,
-        input_names: Mapping[str, str] | None,
+        input_names: Mapping[str, str | None] | None,
         by: Sequence[str],
         values: Sequence[str] | Mapping[str, Sequence[str]],
     ) -> None:
         input_names = {} if input_names is None else input_names
         if not isinstance(input_names, Mapping) or not all(
-            isinstance(theirs, str) for theirs in input_names.values()
+            isinstance(theirs, str | None) for theirs in input_names.values()
         ):
             raise ValueError(
                 "`input_names` must map our names to yours, as in "
-                f'{{"generation_mask": "completion_mask"}}, got {input_names!r}.'
+                f'{{"generation_mask": "completion_mask"}}, or to None, got {input_names!r}.'
             )
         for ours in input_names:
             _validate.choice("input_names", ours, _NAMES)
-        self._names = {name: input_names.get(name, name) for name in _NAMES}
-        self._mapped = set(input_names)
+        self._names = {name: input_names.get(name) or name for name in _NAMES}
+        self._opted_out = {ours for ours, theirs in input_names.items() if theirs is None}
         self.axes = [check_name("by", axis) for axis in _validate.items("by", by, most=MAX_AXES)]
         self.own_names = [check_name("values", name) for name in _validate.items("values", values)]
         stats = values if isinstance(values, Mapping) else dict.fromkeys(values, OwnValueSpec.stats)
@@ -84,7 +79,6 @@ class OutputReader:
         ]
         self._seen: list[str] = []
         self._found: Collection[str] = ()
-        self._fitting_extras: set[str] = set()
         self._entries: list[Any] = []
         self._ever_found: set[str] = set()
 
@@ -95,8 +89,9 @@ class OutputReader:
         found = {
             ours: value
             for ours, theirs in self._names.items()
-            if (value := outputs.get(theirs)) is not None
-            and (ours in ("policy_lag", *REWARD_EXTRAS, *LOGPROB_EXTRAS) or not _is_scalar(value))
+            if ours not in self._opted_out
+            and (value := outputs.get(theirs)) is not None
+            and (ours in (*_REWARD_EXTRAS, *_LOGPROB_EXTRAS) or not _is_scalar(value))
         }
         self._seen = [name for name, value in outputs.items() if value is not None]
         self._found, self._entries = list(found), list(outputs)
@@ -121,16 +116,16 @@ class OutputReader:
         if "tokens" in wanted:
             step.record(specs.tokens, pick(*_TOKENS, *_LAYOUT) | {"by": by}, names)
         if "logprobs" in wanted:
-            arguments = pick(*_LOGPROBS, *_LAYOUT, "policy_lag")
+            arguments = pick(*_LOGPROBS, *_LAYOUT, *_LOGPROB_EXTRAS)
             if "cu_seqlens" not in found:  # a packed row has no padded prompts to compare
                 arguments |= pick("prompt_mask")
             arguments |= {"mask": _loss_mask(found), "generation_mask": _turns(found), "by": by}
-            arguments |= fitting_logprob_extras(found, functools.partial(self._ignore, step))
             step.record(specs.mismatch, arguments, names | {"mask": mask_name})
         if "rewards" in wanted:
-            arguments = pick("rewards", "sample_mask") | self._reward_extras(found, run)
+            arguments = pick("rewards", "sample_mask", "group_ids", "passed")
             group_size = None if "group_ids" in arguments else run.group_size
-            step.record(specs.rewards, arguments | {"group_size": group_size, "by": by}, names)
+            arguments |= {"group_size": group_size, "parts": found.get("reward_parts"), "by": by}
+            step.record(specs.rewards, arguments, names | {"parts": self._names["reward_parts"]})
         if run.settings.keep_samples and run.evaluation is None and "texts" not in skip:
             self._record_texts(found, by, step)
         for own in self.own_values:
@@ -150,28 +145,12 @@ class OutputReader:
                 f"`keep_samples` needs the texts {names} in the step's dict, so none are kept."
             )
 
-    def _reward_extras(self, found: Mapping[str, Any], run: RunState) -> dict[str, Any]:
-        # Beside `group_size`, reading these unasked would change an earlier program's numbers.
-        unasked = {"group_ids", "passed"} - self._mapped if run.group_size else ()
-        extras = {
-            name: found[name] for name in REWARD_EXTRAS if name in found and name not in unasked
-        }
-
-        ignore = functools.partial(self._ignore, run.open_step())
-        # An entry that has fitted once is ours. Going on without it would change pass@k.
-        untried = {n: value for n, value in extras.items() if n not in self._fitting_extras}
-        self._fitting_extras.update(fitting_reward_extras(found["rewards"], untried, ignore))
-        return {REWARD_EXTRAS[n]: value for n, value in extras.items() if n in self._fitting_extras}
-
-    def _ignore(self, step: OpenStep, name: str, why: str) -> None:
-        step.notify(f"{self._names[name]!r} in the step's dict is ignored. {why}")
-
     def complaint(self, hook: str, recorded: Collection[str], *, is_training: bool) -> str | None:
         """Say what the hook's last output lacked, given the metrics that were recorded."""
         # An evaluation step may well return nothing for us, unless its names look like ours.
         is_expected = is_training or any(map(_LOOKS_LIKE_OURS.search, self._unread))
         if is_expected and not set(recorded) - {"gradients"}:
-            wanted = ", ".join(self._names[name] for name in _NAMES if name not in _TEXTS)
+            wanted = ", ".join(self._looked_for([name for name in _NAMES if name not in _TEXTS]))
             return (
                 f"the first step brought nothing to record. rlmetrics looks for tensors named "
                 f"{wanted} in the dict that {hook} returns, and saw {self._seen}. Return "
@@ -181,8 +160,8 @@ class OutputReader:
         problems = []
         for metric, groups in _NEEDS.items():
             lacks = self._lacks(metric)
-            if lacks and metric not in recorded:
-                names = [self._names[name] for name in lacks[0]]
+            if lacks and metric not in recorded and all(map(self._looked_for, lacks)):
+                names = self._looked_for(lacks[0])
                 if len(lacks) < len(groups) or self._seems_meant(lacks[0]):
                     problems.append(f"{metric} are not recorded: there is no {' or '.join(names)}.")
         if is_training:
@@ -197,6 +176,10 @@ class OutputReader:
             f"{' '.join(problems)} {hook}'s dict has {self._seen}. Map your names with "
             "`input_names`."
         )
+
+    def _looked_for(self, names: Sequence[str]) -> list[str]:
+        """The user's names for these of ours, without those that the user has opted out of."""
+        return [self._names[name] for name in names if name not in self._opted_out]
 
     @property
     def _unread(self) -> list[str]:

@@ -100,23 +100,33 @@ def test_a_row_of_several_steps():
         {"reward_parts": {"format": 0.5}},
     ],
 )
-def test_something_else_under_a_new_name_is_ignored_with_a_warning(entry):
+def test_a_bad_entry_raises_in_the_first_step_and_later_costs_the_call(entry):
+    good, (name,) = {"rewards": [1, 0, 0, 0]}, entry
+    with pytest.raises((TypeError, ValueError), match=name):
+        fit([0], module=returning(good | entry))
     with pytest.warns(UserWarning) as caught:
-        logger = fit([0, 1], module=returning({"rewards": [1, 0, 0, 0]} | entry)).logger
-    assert [f"{next(iter(entry))!r} in the step's dict is ignored" in m for m in ours(caught)] == [
-        True
-    ]
-    assert logger.column("train/reward") == [0.25] * 2 and not logger.column("train/refused_calls")
+        module = Scripted(lambda _, is_bad: good | entry if is_bad else good)
+        logger = fit([0, 1, 1], module=module).logger
+    assert [name in message for message in ours(caught)] == [True]
+    assert (logger.steps("train/reward"), logger.steps("train/refused_calls")) == ([0], [1, 2])
 
 
+@pytest.mark.filterwarnings("error:rlmetrics")
 @pytest.mark.parametrize(
-    ("asked", "expected"), [([], 1), (["passed"], 0.5), (["group_ids", "passed"], 1 / 3)]
+    ("opted_out", "expected"), [([], 1 / 3), (["group_ids"], 0.5), (["group_ids", "passed"], 1)]
 )
-def test_beside_group_size_ids_and_verdicts_are_read_only_if_asked_for(asked, expected):
+def test_beside_group_size_ids_and_verdicts_are_read_unless_opted_out_of(opted_out, expected):
     outputs = {"rewards": [1] * 4, "passed": [1, 1, 0, 0], "group_ids": [0, 0, 1, 2]}
-    callback = RLMetricsCallback(group_size=2, input_names={name: name for name in asked})
+    callback = RLMetricsCallback(group_size=2, input_names=dict.fromkeys(opted_out))
     logger = fit([0], callback, module=returning(outputs)).logger
     assert logger.column("train/pass_at_1") == [pytest.approx(expected)]
+
+
+@pytest.mark.filterwarnings("error:rlmetrics")
+def test_an_entry_that_is_opted_out_of_is_neither_checked_nor_missed():
+    callback = RLMetricsCallback(input_names={"passed": None, "sampler_logprobs": None})
+    (row,) = fit([0], callback, module=returning(BATCH | {"passed": "mostly"})).logger.rows
+    assert row["train/reward"] == pytest.approx(0.35) and "train/compared_tokens" not in row
 
 
 def test_verdicts_that_stop_fitting_cost_the_call_and_give_no_other_pass_rate():

@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -94,9 +95,21 @@ def any_size_of_call(request, monkeypatch):
         )
 
 
+def torch_loads_safely(name):
+    """torch 2.16 no longer loads the format from before 1.6 with `weights_only`."""
+    try:
+        torch.load(name, weights_only=True)
+    except pickle.UnpicklingError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_format_gives_the_librarys_result(batch, name, any_size_of_call):
     WRITERS[name](batch | {"extra": torch.zeros(16, 2, 2)}, name)
+    if name == "old.pt" and not torch_loads_safely(name):
+        assert "in the format from before torch 1.6" in refusal(name)
+        return
     assert_matches(found := diagnosed(name), batch)
     assert found["findings"][0]["estimate"]["temperature"] == pytest.approx(0.7, rel=0.05)
 
@@ -173,12 +186,6 @@ def test_a_damaged_or_empty_file_is_named(batch, name):
     for size in (os.path.getsize(name) // 2, 0):
         os.truncate(name, size)
         assert name in refusal(name)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch may still load the format")
-def test_a_format_that_torch_no_longer_loads_is_named(batch):
-    WRITERS["old.pt"](batch, "old.pt")
-    assert "in the format from before torch 1.6" in refusal("old.pt")
 
 
 class Code:

@@ -74,7 +74,7 @@ def compute_metrics(
         )
     times = times_of(timing_raw, waits_for_rollouts=False) if timing_raw else {}
     with run.all_or_nothing() as draft:
-        record_rollout(draft, rollout, run.settings["pass_threshold"])
+        record_rollout(draft, rollout)
     return run.end_step(number=global_steps, **times)
 
 

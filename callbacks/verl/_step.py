@@ -1,5 +1,6 @@
 """Records what verl knows of one step."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,7 +48,7 @@ def times_of(timers: Mapping[str, float], *, waits_for_rollouts: bool) -> dict[s
     return {"seconds": active, "phases": phases, "paused": paused}
 
 
-def record_rollout(tracker: RLTracker, rollout: Rollout, pass_threshold: float) -> None:
+def record_rollout(tracker: RLTracker, rollout: Rollout) -> None:
     tokens, lengths, by = rollout.tokens, rollout.response_lengths, rollout.by
     # Rejection sampling takes tokens out of `response_mask`, and leaves `loss_mask` as it was.
     trained = as_mask(tokens["response_mask"]) if "response_mask" in tokens else rollout.in_response
@@ -67,15 +68,7 @@ def record_rollout(tracker: RLTracker, rollout: Rollout, pass_threshold: float) 
 
     is_rewarded = rollout.ends_episode & (lengths > 0)
     if (scores := tokens.get("token_level_scores", tokens.get("rm_scores"))) is not None:
-        rewards = sum_per_row(scores)
-        tracker.record_rewards(
-            rewards,
-            group_ids=rollout.groups,
-            parts=rollout.reward_parts,
-            passed=_passed(rollout, rewards > pass_threshold),
-            sample_mask=is_rewarded,
-            by=by,
-        )
+        _record_rewards(tracker, rollout, sum_per_row(scores), is_rewarded)
     if "token_level_rewards" in tokens:
         penalized = sum_per_row(tokens["token_level_rewards"])
         tracker.record("penalized_reward", penalized, stats=_RANGE, sample_mask=is_rewarded)
@@ -144,8 +137,24 @@ def _probabilities(logprobs: Tensor) -> Tensor:
     return (logprobs.float() if logprobs.itemsize < 4 else logprobs).exp()
 
 
-def _passed(rollout: Rollout, by_reward: Tensor) -> list[bool]:
-    """A shaped reward does not say if the answer was right. verl's graders put that in `acc`."""
-    verdicts = rollout.reward_parts.get("acc", [None] * len(by_reward))
-    pairs = zip(verdicts, by_reward.tolist(), strict=False)
-    return [bool(verdict) if verdict in (0, 1) else otherwise for verdict, otherwise in pairs]
+def _record_rewards(tracker: RLTracker, rollout: Rollout, rewards: Tensor, counted: Tensor) -> None:
+    """Record the rewards with their graders' verdicts, which verl keeps in `acc`.
+
+    Rows without a verdict go in a call of their own, where the tracker judges them by the reward.
+    """
+    record = functools.partial(
+        tracker.record_rewards,
+        rewards,
+        group_ids=rollout.groups,
+        parts=rollout.reward_parts,
+        by=rollout.by,
+    )
+    verdicts = rollout.reward_parts.get("acc", ())
+    has_verdict = [verdict in (0, 1) for verdict in verdicts]
+    if not any(has_verdict) or len(verdicts) != len(rewards):  # the tracker refuses a wrong length
+        record(sample_mask=counted)
+        return
+    is_judged = counted.new_tensor(has_verdict)
+    record(passed=[bool(verdict == 1) for verdict in verdicts], sample_mask=counted & is_judged)
+    if not all(has_verdict):
+        record(sample_mask=counted & ~is_judged)

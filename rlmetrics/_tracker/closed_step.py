@@ -13,10 +13,11 @@ from rlmetrics._health.inputs import GROUPS, PASS_RATE, SPLIT
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Label
 from rlmetrics._tracker import refusals
+from rlmetrics._tracker.key_history import KeyHistory
 from rlmetrics._tracker.settings import Settings
 from rlmetrics._tracker.step_keys import RUN_KEYS, TIME_KEYS
 from rlmetrics._tracker.times import Times
-from rlmetrics.metrics._keys import Concern, Key, KeyV1, KeyV2, Values, per_step, ratio
+from rlmetrics.metrics._keys import Concern, Values, per_step, ratio
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._tokens import trained_fraction
 from rlmetrics.metrics._values import MetricValues
@@ -36,6 +37,7 @@ class ClosedStep:
     severity: int | None = None  # of several steps, which cannot be diagnosed again one by one
     diagnoses: bool = True  # whether a single step gets a severity
     texts: list[dict[str, Any]] = field(default_factory=list)
+    earlier: KeyHistory = field(default_factory=KeyHistory)  # of its loop's steps before it
     _failures: list[Concern] = field(default_factory=list)  # of the user's detectors
 
     def followed_by(self, later: "ClosedStep") -> "ClosedStep":
@@ -45,12 +47,23 @@ class ClosedStep:
         both = Snapshot.across_steps([self.snapshot, later.snapshot])
         worst = max(severities, default=None)
         return ClosedStep(
-            self.settings, both, later.limiter, severity=worst, diagnoses=self.diagnoses
+            self.settings,
+            both,
+            later.limiter,
+            severity=worst,
+            diagnoses=self.diagnoses,
+            earlier=later.earlier,
         )
 
     @cached_property
     def metrics(self) -> MetricValues:
-        return MetricValues(self.snapshot, self.settings.specs, self.limiter, is_whole_run=False)
+        return MetricValues(
+            self.snapshot,
+            self.settings.specs,
+            self.limiter,
+            is_whole_run=False,
+            failing_rewards=self.earlier.failing_rewards,
+        )
 
     @property
     def recorded(self) -> Collection[str]:
@@ -67,8 +80,8 @@ class ClosedStep:
 
     @cached_property
     def values(self) -> Values:
-        """Every key of the recorded metrics and of the times, with `None` for the absent ones."""
-        values = self.metrics.values()
+        """Our keys of the recorded metrics and of the times, with `None` for the absent ones."""
+        values = self.metrics.our_values()
         values |= {
             k: x for k, x in self.metrics.trainer_entropies().items() if values.get(k) is None
         }
@@ -76,6 +89,22 @@ class ClosedStep:
         values["mismatch_severity"] = self.worst_severity
         values["refused_calls"] = sum(self._refused_calls.values()) or None
         return per_step(values, self.times.steps)
+
+    @cached_property
+    def users_values(self) -> Values:
+        """The keys of the user's own values and metrics."""
+        return per_step(self.metrics.users_values(), self.times.steps)
+
+    @cached_property
+    def history(self) -> KeyHistory:
+        """That of its loop, with this step."""
+        rewards = self.metrics.whole.get("rewards")
+        return self.earlier.plus(rewards[0] if rewards else None, self.values, self.users_values)
+
+    @property
+    def row(self) -> Values:
+        """Our keys and the user's, as the run record keeps them."""
+        return self.history.row(self.values, self.users_values)
 
     @cached_property
     def evidence(self) -> Evidence | None:
@@ -126,8 +155,6 @@ class ClosedStep:
     def concerns(self) -> Iterator[Concern]:
         yield from refusals.concerns(self.snapshot)
         yield from self.metrics.concerns()
-        if (rewards := self.metrics.whole.get("rewards")) is not None:
-            yield from self.settings.specs.rewards.pass_concerns(rewards[0])
         if not self.times.are_phases_known:
             yield Concern(
                 "untimed",
@@ -182,17 +209,7 @@ class ClosedStep:
         }
 
 
-def all_keys(settings: Settings) -> dict[str, type[Key]]:
-    """Give each key its kind, which says whom it yields its name to. Raises if two share one."""
-    kinds = {key.name: type(key) for s in vars(settings.specs).values() for key in s.logged_keys}
-    kinds |= {f"time/{phase}": KeyV1 for phase in settings.phases}
-    kinds |= {name: kind for name, kind, _ in (*TIME_KEYS, *RUN_KEYS)}
-    for spec in settings.metrics:
-        for name in spec.key_names():
-            if kinds.get(name) in (KeyV1, KeyV2):
-                raise ValueError(
-                    f"The metric {spec.name!r} has the key {name!r}, and so has another metric. "
-                    "Choose another name."
-                )
-            kinds[name] = KeyV1
-    return kinds
+def all_keys(settings: Settings) -> list[str]:
+    """The built-in keys, without those that are named after a slice or a reward part."""
+    of_metrics = [name for spec in vars(settings.specs).values() for name in spec.key_names()]
+    return [*of_metrics, *(f"time/{phase}" for phase in settings.phases), *TIME_KEYS, *RUN_KEYS]

@@ -4,11 +4,13 @@ import difflib
 import fnmatch
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from rlmetrics import _validate
-from rlmetrics.metrics._keys import RESERVED, Key, KeyV1, KeyV2
+from rlmetrics.metrics._keys import Values
 from rlmetrics.metrics._own_values.spec import OwnValueSpec
+from rlmetrics.metrics._rewards.spec import PART
+from rlmetrics.metrics._spec import MetricSpec
 from rlmetrics.metrics._workers import WORKERS
 
 _SLICED = re.compile(r"(by_[^/]+/[^/]+/)(.+)")
@@ -37,24 +39,32 @@ def all_prefixes(prefix: str, loops: Sequence[str], rename: Mapping[str, object]
     return [prefix, *([prefix_of(loop, prefix) for loop in loops] or renamed)]
 
 
+def _split_slice(key: str) -> tuple[str, str]:
+    """Return a key's start, as `by_env/math/`, which is empty for all the data, and the rest."""
+    sliced = _SLICED.fullmatch(key)
+    return (sliced[1], sliced[2]) if sliced else ("", key)
+
+
 class Naming:
-    """Applies a prefix and `rename` to keys.
+    """Applies a prefix, `rename` and `keys` to keys. A name that the user chose wins over ours.
 
     A bare key in `rename` is renamed under every prefix and in every slice, and keeps the prefix.
     A key with its prefix gets the new name as it stands.
 
     Args:
-        keys: Every key that needs no name from the user, with the kind that says whom it yields to.
+        keys: The built-in keys.
         prefixes: Those of all loops, with training's first.
+        metrics: The user's own.
         declared: Own values that are known beforehand, and so can be renamed.
         globs: The setting `keys`.
     """
 
     def __init__(
         self,
-        keys: Mapping[str, type[Key]],
+        keys: Sequence[str],
         prefixes: Sequence[str],
         rename: Mapping[str, str | None],
+        metrics: Sequence[MetricSpec] = (),
         declared: Sequence[OwnValueSpec] = (),
         globs: Sequence[str] | None = None,
     ) -> None:
@@ -63,8 +73,12 @@ class Naming:
         for glob in self._globs or ():
             if glob.lstrip("!").startswith(tuple(filter(None, prefixes))):
                 raise ValueError(f"`keys` has {glob!r}. Write each glob without the keys' prefix.")
-        self._known = [*keys, *WORKERS.key_names()]
-        self._known += [key for metric in declared for key in metric.key_names()]
+        self._ours = dict.fromkeys([*keys, *WORKERS.key_names()])
+        self._of_metrics = _keys_of_metrics(metrics)
+        self._declared = dict.fromkeys(
+            k for spec in (*metrics, *declared) for k in spec.key_names()
+        )
+        self._known = [*self._ours, *self._declared]
         for old, new in rename.items():
             self._locate("rename", old)
             if new is not None and (not isinstance(new, str) or not new):
@@ -73,21 +87,39 @@ class Naming:
                 )
         self._new_bare_names = {new for old, new in rename.items() if self._is_bare(old)}
         self._new_full_names = {new for old, new in rename.items() if not self._is_bare(old)}
-        self._names = {p: {key: self._name(p, key) for key in self._known} for p in prefixes}
         self._refuse_clashes()
         self._accepted: set[OwnValueSpec] = set()
         for metric in declared:
             self.check_own(metric)
 
-    def logs(self, values: Mapping[str, int | float | None], prefix: str) -> dict[str, int | float]:
-        names = self._names.get(prefix, {})
-        return {
+    def logs(
+        self,
+        ours: Values,
+        prefix: str,
+        users: Values | None = None,
+        warn: Callable[[str, str], None] | None = None,
+    ) -> dict[str, int | float]:
+        """Name our values and the user's. A user's key holds its name even if it has no value."""
+        theirs = {
             name: value
-            for key, value in values.items()
-            if value is not None
-            and (name := names.get(key) or self._name(prefix, key))
-            and (self._globs is None or _is_chosen(self._globs, key, name.removeprefix(prefix)))
+            for key, value in (users or {}).items()
+            if (name := self._name(prefix, key, is_users=True))
+            and self._is_shown(prefix, key, name)
         }
+        logs = {}
+        for key, value in ours.items():
+            name = None if value is None else self._name(prefix, key, is_users=False)
+            if value is None or name is None or not self._is_shown(prefix, key, name):
+                continue
+            if name not in theirs and not self._is_hidden_by_rename(prefix, key, name):
+                logs[name] = value
+            elif warn is not None:
+                warn(
+                    f"hidden {_split_slice(key)[1]}",
+                    f"your name {name!r} hides rlmetrics' own {key!r} in the logs. The health "
+                    "checks still read rlmetrics' own. To log both, choose another name.",
+                )
+        return logs | {name: value for name, value in theirs.items() if value is not None}
 
     def logged_names(self, setting: str, keys: Sequence[str]) -> list[str]:
         """Look up keys, bare for training or with a loop's prefix. Dropped keys are left out.
@@ -97,39 +129,63 @@ class Naming:
         names = []
         for key in _validate.items(setting, keys):
             prefix, bare = self._split(key) if isinstance(key, str) else ("", key)
-            is_own = isinstance(key, str) and not difflib.get_close_matches(
-                bare, self._known, 1, 0.8
-            )
-            names.append(self._name(*((prefix, bare) if is_own else self._locate(setting, key))))
+            if not isinstance(key, str) or difflib.get_close_matches(bare, self._known, 1, 0.8):
+                prefix, bare = self._locate(setting, key)
+            names.append(self._name(prefix, bare, is_users=self._means_users(bare)))
         return [name for name in names if name is not None]
 
     def check_own(self, metric: OwnValueSpec) -> None:
-        """Refuse an own value whose name or keys are taken."""
+        """Refuse an own value if the user has given one of its keys' names to something else."""
         if metric in self._accepted:
             return
-        for key in (metric.key, *metric.key_names()):
-            is_renamed_to = key in self._new_bare_names or any(
-                prefix + key in self._new_full_names for prefix in self.prefixes
+        if metric.key.startswith(PART):
+            raise ValueError(
+                f"The name {metric.key!r} clashes with those of the reward's parts. Pass the "
+                "value in `parts` with the rewards, or choose another name."
             )
-            if self.keys.get(key) in (KeyV1, KeyV2) or RESERVED.match(key) or is_renamed_to:
+        for key in metric.key_names():
+            if key in self._of_metrics:
                 raise ValueError(
-                    f"The name {metric.key!r} clashes with rlmetrics' own key {key!r}. Choose "
-                    "another one."
+                    f"The name {metric.key!r} clashes with the key {key!r} of your metric "
+                    f"{self._of_metrics[key]!r}. Choose another one."
+                )
+            if key not in self._declared and any(self._is_new_name(p, key) for p in self.prefixes):
+                raise ValueError(
+                    f"The name {metric.key!r} clashes with the new name {key!r} in `rename`. "
+                    "Choose another one."
                 )
         if len(self._accepted) < 4096:
             self._accepted.add(metric)
 
-    def _name(self, prefix: str, key: str) -> str | None:
-        """Return `None` for a key that is dropped, or whose name `rename` gave to another."""
+    def _name(self, prefix: str, key: str, *, is_users: bool) -> str | None:
+        """Return `None` for a key that `rename` drops."""
+        if not self._rename or self._means_users(key) != is_users:
+            return prefix + key
         if prefix + key in self._rename:
             return self._rename[prefix + key]
-        sliced = None if key in self._rename else _SLICED.fullmatch(key)
-        start, bare = sliced.groups() if sliced else ("", key)
-        if bare in self._rename:
-            new = self._rename[bare]
-            return new and prefix + start + new
-        is_taken = {key, bare} & self._new_bare_names or prefix + key in self._new_full_names
-        return None if is_taken and self.keys.get(key) is not KeyV1 else prefix + key
+        start, bare = ("", key) if key in self._rename else _split_slice(key)
+        new = self._rename.get(bare, bare)
+        return new and prefix + start + new
+
+    def _means_users(self, key: str) -> bool:
+        """Whether a setting that names this key means the user's key, rather than ours."""
+        bare = _split_slice(key)[1]
+        if key in self._declared or bare in self._declared:
+            return True
+        return bare not in self._ours and not bare.startswith(PART)
+
+    def _is_shown(self, prefix: str, key: str, name: str) -> bool:
+        return self._globs is None or _is_chosen(self._globs, key, name.removeprefix(prefix))
+
+    def _is_hidden_by_rename(self, prefix: str, key: str, name: str) -> bool:
+        """Whether a key of ours has kept a name that `rename` gives to another."""
+        if not self._rename or name != prefix + key or not self._is_new_name(prefix, key):
+            return False
+        return all(self._rename.get(same) != same for same in (name, key, _split_slice(key)[1]))
+
+    def _is_new_name(self, prefix: str, key: str) -> bool:
+        is_bare_name = not self._new_bare_names.isdisjoint((key, _split_slice(key)[1]))
+        return is_bare_name or prefix + key in self._new_full_names
 
     def _is_bare(self, key: str) -> bool:
         return key in self._known or bool(_FROM_DATA.fullmatch(key))
@@ -155,12 +211,27 @@ class Naming:
         return places[_validate.choice(setting, key, places)]
 
     def _refuse_clashes(self) -> None:
+        """Refuse settings in which the user gives two keys one name."""
         sources: dict[str, str] = {}
-        from_data = [self._split(old) for old in self._rename]
-        for prefix, key in (*((p, k) for p in self.prefixes for k in self._known), *from_data):
-            name = self._name(prefix, key)
+        chosen = [*self._declared, *filter(self._is_bare, self._rename)]
+        with_prefix = [self._split(old) for old in self._rename]
+        for prefix, key in (*((p, k) for p in self.prefixes for k in chosen), *with_prefix):
+            name = self._name(prefix, key, is_users=self._means_users(key))
             if name is not None and sources.setdefault(name, prefix + key) != prefix + key:
                 raise ValueError(
                     f"`rename` would log both {sources[name]!r} and {prefix + key!r} as "
                     f"{name!r}. Rename or drop one of them."
                 )
+
+
+def _keys_of_metrics(metrics: Sequence[MetricSpec]) -> dict[str, str]:
+    """Map each key of the user's metrics to its metric's name. Raises if two share a key."""
+    owners: dict[str, str] = {}
+    for spec in metrics:
+        for key in spec.key_names():
+            if owners.setdefault(key, spec.name) != spec.name:
+                raise ValueError(
+                    f"The metric {spec.name!r} has the key {key!r}, and so has another metric. "
+                    "Choose another name."
+                )
+    return owners

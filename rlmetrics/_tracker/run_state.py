@@ -24,6 +24,7 @@ from rlmetrics._tracker.alarms import (
 from rlmetrics._tracker.closed_step import ClosedStep, all_keys
 from rlmetrics._tracker.evaluation import OpenEvaluation
 from rlmetrics._tracker.exchange import Exchange, RankFailedError, SettingsDifferError
+from rlmetrics._tracker.key_history import KeyHistory, read_histories
 from rlmetrics._tracker.naming import Naming, all_prefixes, prefix_of
 from rlmetrics._tracker.open_step import OpenStep, RankStep
 from rlmetrics._tracker.record_keeper import RecordKeeper
@@ -46,6 +47,7 @@ _MAX_OWN_SPECS = 4096
 _CHANGED_BY_A_STEP = (
     "totals",
     "limiter",
+    "_key_histories",
     "last",
     "last_with_logprobs",
     "_steps_with_alarm",
@@ -88,7 +90,9 @@ class RunState:
         self._diagnoses = on_mismatch != "ignore"  # otherwise only when the user asks
         rename = settings.rename or {}
         prefixes = all_prefixes(settings.prefix, loops, rename)
-        self.naming = Naming(all_keys(settings), prefixes, rename, declared, settings.keys)
+        self.naming = Naming(
+            all_keys(settings), prefixes, rename, settings.metrics, declared, settings.keys
+        )
         of_adapter = {"on_mismatch": repr(on_mismatch)} if on_mismatch else {}
         self.exchange = Exchange(self.peers, settings.shared | of_adapter)
         self.worker_merger = WorkerMerger(settings, self.naming)
@@ -109,6 +113,7 @@ class RunState:
         self.record = RecordKeeper(self.settings, self.warn, None, diagnoses=self._diagnoses)
         self._history = History()
         self.limiter = CardinalityLimiter(self.settings.max_slices)
+        self._key_histories: Mapping[str, KeyHistory] = {}  # by loop
         self.last = ClosedStep(self.settings, Snapshot(), self.limiter)
         self.last_with_logprobs: ClosedStep | None = None
         self._unreturned: Logs | None = None
@@ -196,9 +201,10 @@ class RunState:
     def evaluation_logs(self, loop: str, evaluation: OpenEvaluation) -> list[Logs]:
         """Gather all dataloaders at once. One for which nothing was recorded logs nothing."""
         steps, closed, gathered = evaluation.steps, list[RankStep](), list[Snapshot]()
+        names = [f"{loop} {index}" for index in range(len(steps))] if len(steps) > 1 else [loop]
         try:
             self._gather(steps, None, closed, gathered)
-            evaluation.results = results = [self._close(snapshot) for snapshot in gathered]
+            evaluation.results = results = list(map(self._close, gathered, names))
         except Exception as error:
             for step, each in zip(steps, closed, strict=False):
                 step.put_back(each, without_bad_values=isinstance(error, RefusedInputError))
@@ -207,13 +213,16 @@ class RunState:
             self._warn_of_failure("ending an evaluation", error, is_own=not gathered)
             return [{} for _ in steps]
         rows, prefix = [], prefix_of(loop, self.settings.prefix)
-        for index, (step, result) in enumerate(zip(steps, results, strict=True)):
+        for name, step, result in zip(names, steps, results, strict=True):
             step.finish()
+            self._remember_keys(name, result)
             self._warn_of_concerns(result)
             has_data = result.recorded or result.values["refused_calls"]
-            rows.append(self.naming.logs(result.values, prefix) if has_data else {})
+            users = result.history.claims(result.users_values)
+            rows.append(
+                self.naming.logs(result.values, prefix, users, self.warn) if has_data else {}
+            )
             if has_data:
-                name = f"{loop} {index}" if len(steps) > 1 else loop
                 self.record.add_evaluation(name, result, self.totals)
         return rows
 
@@ -227,9 +236,9 @@ class RunState:
         return count_tokens(merged[0] if merged else own)
 
     def training_logs(self, step: ClosedStep) -> Logs:
-        return self.naming.logs(
-            self._training_values(step) | self._verdict(step), self.settings.prefix
-        )
+        ours = self._training_values(step) | self._verdict(step)
+        users = step.history.claims(self._users_values(step))
+        return self.naming.logs(ours, self.settings.prefix, users, self.warn)
 
     def summary(self) -> str:
         latest = self.last_with_logprobs.diagnosis if self.last_with_logprobs else None
@@ -240,6 +249,7 @@ class RunState:
     def state(self) -> dict[str, Any]:
         state = self.totals.state() | {
             "names": self.limiter.state(),
+            "keys": {loop: history.state() for loop, history in self._key_histories.items()},
             "health": self.monitor.state(),
         }
         return state | {"log_dir": self.record.log_dir} if self.record.log_dir else state
@@ -247,6 +257,7 @@ class RunState:
     def load_state(self, state: Mapping[str, Any]) -> None:
         totals, monitor = RunTotals.from_state(state), self.monitor.with_state(state.get("health"))
         limiter = self.limiter.with_state(state.get("names", ()))
+        self._key_histories = read_histories(state.get("keys", {}))
         self.totals, self.monitor, self.limiter = totals, monitor, limiter
         self.record = RecordKeeper(
             self.settings, self.warn, state.get("log_dir"), diagnoses=self._diagnoses
@@ -277,24 +288,35 @@ class RunState:
             if step.strict:
                 refusals.raise_faults(snapshot)
 
-    def _close(self, gathered: Snapshot) -> ClosedStep:
+    def _close(self, gathered: Snapshot, loop: str) -> ClosedStep:
         gathered = with_trained_load(refusals.faults_as_notices(gathered))
         self.limiter, gathered = close_step(gathered, self.settings.specs, self.limiter)
         if texts := read_texts(gathered.tables.get(TEXTS)):  # a row of several steps needs none
             gathered = gathered.only(lambda name: name != TEXTS)
+        earlier = self._key_histories.get(loop, KeyHistory())
         return ClosedStep(
-            self.settings, gathered, self.limiter, diagnoses=self._diagnoses, texts=texts
+            self.settings,
+            gathered,
+            self.limiter,
+            diagnoses=self._diagnoses,
+            texts=texts,
+            earlier=earlier,
         )
 
+    def _remember_keys(self, loop: str, step: ClosedStep) -> None:
+        self._key_histories = {**self._key_histories, loop: step.history}
+
     def _count_step(self, gathered: Snapshot) -> Logs:
-        step = self._close(gathered)
+        step = self._close(gathered, "train")
         if self._diagnoses and step.evidence:
             step.remembered = self._history.add(self.totals.number, step.evidence)
         self.record.before_step(self.log_dir, self.totals, writes=self.peers.is_first)
         self.totals, self.last = self.totals.plus(step), step
         if self.settings.specs.mismatch.name in step.recorded:
             self.last_with_logprobs = step
-        row = self._training_values(step) | step.health_inputs()
+        self._remember_keys("train", step)
+        ours = self._training_values(step) | step.health_inputs()
+        row = step.history.row(ours, self._users_values(step))
         row |= {key: x for key, x in self.training.for_health.items() if row.get(key) is None}
         self.monitor = self.monitor.plus(self.totals.number - 1, row, step.findings, warn=self.warn)
         row |= self._verdict(step)
@@ -323,17 +345,16 @@ class RunState:
             )
 
     def _verdict(self, step: ClosedStep) -> Values:
-        """A step without data logs no all-clear. An own value of this name keeps it."""
+        """A step without data logs no all-clear."""
         severity = SEVERITIES.index(self.monitor.severity)
         is_known = severity or (step.recorded and self.monitor.has_rows)
-        return (
-            {"health_severity": severity}
-            if is_known and "health_severity" not in step.values
-            else {}
-        )
+        return {"health_severity": severity} if is_known else {}
+
+    def _users_values(self, step: ClosedStep) -> Values:
+        return step.users_values | self.totals.cumulative_values(self.settings.metrics, self.warn)
 
     def _training_values(self, step: ClosedStep) -> Values:
-        values = step.values | self.totals.cumulative_values(self.settings.metrics, self.warn)
+        values = dict(step.values)
         if self.settings.specs.tokens.name in step.recorded or self.totals.cumulative_tokens:
             values["cumulative_tokens"] = self.totals.cumulative_tokens
         return values

@@ -65,7 +65,7 @@ class Settings:
     clip_low: float = PolicySpec.clip_low
     clip_high: float = PolicySpec.clip_high
     pass_k: Sequence[int] = RewardSpec.pass_k
-    pass_threshold: float = RewardSpec.pass_threshold
+    pass_threshold: float | None = RewardSpec.pass_threshold
     kl_bands: Sequence[float] = DEFAULT_KL_BANDS
     flops_per_token: float | None = None
     peak_flops: float | None = None

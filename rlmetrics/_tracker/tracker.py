@@ -67,8 +67,8 @@ class RLTracker(Recording):
             out. With only `!` globs, all other keys stay. The health checks and the run record
             still see every key.
         rename: New names for keys. `{"reward": "score"}` keeps the prefix, in every loop and slice.
-            `{"train/reward": "critic/score"}` replaces the whole name. `None` drops a key. If a
-            later release adds a key with your new name, yours wins.
+            `{"train/reward": "critic/score"}` replaces the whole name. `None` drops a key. A new
+            name hides a built-in key of that name, with one warning if that key has data.
         max_slices: How many values of an axis in `by` get keys. Later ones are pooled as `other`.
         log_dir: The run record goes into its subfolder `rlmetrics`. The record holds some token
             ids, and so training text. By default, a tracker writes no record, and an adapter uses
@@ -79,6 +79,7 @@ class RLTracker(Recording):
             By default, a tracker raises and an adapter warns.
         pass_k: The values of k for pass@k: at most 1,024 of them, each up to 2^20.
         pass_threshold: A sample passes if its reward is above this, unless `passed` is given.
+            With neither, pass@k is logged only while all rewards have been 0 or 1, or all -1 or 1.
         clip_low, clip_high: The loss clips the ratio to `[1 - clip_low, 1 + clip_high]`.
         clip_level: `"sequence"` is for GSPO. A sample's ratio is then `exp(mean log-ratio)`, and
             the `clip_fraction` keys count all its tokens or none.
@@ -121,7 +122,7 @@ class RLTracker(Recording):
         clip_low: float = Settings.clip_low,
         clip_high: float = Settings.clip_high,
         pass_k: Sequence[int] = Settings.pass_k,
-        pass_threshold: float = Settings.pass_threshold,
+        pass_threshold: float | None = Settings.pass_threshold,
         kl_bands: Sequence[float] = Settings.kl_bands,
         flops_per_token: float | None = Settings.flops_per_token,
         peak_flops: float | None = Settings.peak_flops,

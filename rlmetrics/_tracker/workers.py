@@ -13,6 +13,7 @@ import numpy as np
 from rlmetrics._diagnosis.verdict import diagnose_evidence
 from rlmetrics._inputs.slices import one_label
 from rlmetrics._locks import Lock
+from rlmetrics._migrations.pass_threshold import is_former_default
 from rlmetrics._state.encoding import digest
 from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
@@ -24,9 +25,9 @@ from rlmetrics._tracker.settings import Settings
 from rlmetrics.metrics._limiter import CUTS, CardinalityLimiter
 from rlmetrics.metrics._mismatch.worst_labels import WORST, one_label_for_all
 from rlmetrics.metrics._own_values.spec import OWN, own_value_spec
-from rlmetrics.metrics._rewards.spec import PART
+from rlmetrics.metrics._spec import SKETCH
 from rlmetrics.metrics._texts import SCORES, TEXTS, of_worker, read_texts
-from rlmetrics.metrics._values import MetricValues, close_step, layout_of
+from rlmetrics.metrics._values import MetricValues, close_step, is_own_value, layout_of
 from rlmetrics.metrics._workers import AXIS, UNNAMED, WORKERS
 
 _IDS_KEPT = 1024
@@ -117,7 +118,8 @@ class WorkerMerger:
     def _checked(self, snapshot: Snapshot) -> Snapshot:
         """Return the snapshot with today's fields. One that its writer did not have is empty."""
         for setting, ours in self._meaning(snapshot).items():
-            if (theirs := snapshot.settings.get(setting, _BEFORE_ITS_TIME.get(setting))) != ours:
+            theirs = snapshot.settings.get(setting, _BEFORE_ITS_TIME.get(setting))
+            if theirs != ours and not is_former_default(setting, theirs, ours):
                 raise ValueError(
                     f"The snapshot was recorded with `{setting}` = {theirs!s:.200}, and this "
                     f"tracker has {ours}, so its sums mean something else. Give both the same."
@@ -133,8 +135,9 @@ class WorkerMerger:
                     f"The snapshot's table {name.metric!r:.100} is not one of ours. Give this "
                     "tracker the worker's `metrics`, and a release that is at least as new."
                 )
-            if name.metric.startswith(OWN) and not name.metric.startswith(OWN + PART):
-                self._naming.check_own(own_value_spec(name.metric.removeprefix(OWN)))
+            if is_own_value(name.metric) and name.part != SKETCH:
+                key, stats = name.metric.removeprefix(OWN), tuple(name.part.split(","))
+                self._naming.check_own(own_value_spec(key, stats))
             tables[name] = table.with_layout(layout)
         if snapshot.is_from_outside:
             self._try_reading(Snapshot(tables))

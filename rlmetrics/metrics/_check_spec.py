@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlmetrics._state.fields import Max, Min, Moments, Sum
-from rlmetrics.metrics._keys import RESERVED, Key
+from rlmetrics.metrics._keys import Key
 from rlmetrics.metrics._spec import SKETCH, BuiltinSpec, MetricSpec
 
 _MAX_FIELDS = 256
@@ -48,7 +48,7 @@ def check_spec(spec: Any) -> MetricSpec:
         spec.keys,
         "`Key(name, meaning, function)`",
         lambda key: isinstance(key, Key) and isinstance(key.meaning, str) and callable(key.value),
-        lambda key: bool(RESERVED.match(key)) or key == f"invalid_{name}",
+        lambda key: key == f"invalid_{name}",
     )
     for key in spec.keys:
         if key.cumulative and key.per_slice:

@@ -9,9 +9,7 @@ from rlmetrics._inputs.tokens import read_tokens
 from rlmetrics._state.fields import Moments
 from rlmetrics._state.layout import FieldTotals
 from rlmetrics._state.measurement import Measurement
-from rlmetrics.metrics._keys import (
-    KeyV2,
-)
+from rlmetrics.metrics._keys import Key
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._spec import BuiltinSpec
 from rlmetrics.metrics._standalone.metric import StandaloneMetric
@@ -29,15 +27,15 @@ class CriticSpec(BuiltinSpec):
     name = "critic"
     fields = (Moments("values"), Moments("returns"), Moments("errors"))
     keys = (
-        KeyV2("value_mean", "the critic's value", lambda t: t["values"].mean, per_slice=True),
-        KeyV2("return_mean", "the return", lambda t: t["returns"].mean, per_slice=True),
-        KeyV2(
+        Key("value_mean", "the critic's value", lambda t: t["values"].mean, per_slice=True),
+        Key("return_mean", "the return", lambda t: t["returns"].mean, per_slice=True),
+        Key(
             "value_explained_variance",
             "`1 - var(returns - values) / var(returns)`; absent if the returns are constant",
             _explained_variance,
             per_slice=True,
         ),
-        KeyV2(
+        Key(
             "invalid_critic_tokens",
             "tokens whose value or return is not finite; absent if none",
             lambda t: int(t["invalid"]) or None,

@@ -1,7 +1,6 @@
 """Keys, which turn a metric's totals into logged values. `None` stands for an absent value."""
 
 import math
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
@@ -11,8 +10,6 @@ import numpy as np
 
 Values = dict[str, int | float | None]
 
-# Slices, reward parts and phases make their keys with these beginnings.
-RESERVED = re.compile(r"(by_[^/]+|reward_part|time)/")
 BAD_LOGPROB = (
     "a log-prob that is NaN, infinite, at most -9984 or above 0.01. Check that the mask leaves "
     "out padding, and that these are log-probs, not losses, logits or probabilities"
@@ -47,16 +44,6 @@ class Key:
     per_slice: bool = False
     cumulative: bool = False
     why_invalid: str = ""
-
-
-# A program that is older than a key may use the key's name for something else, and then keeps it.
-# So a new key is a plain `Key`, which yields to both `rename` and an own value of its name.
-class KeyV2(Key):
-    """A key of the second release. It yields to `rename`, and no own value may have its name."""
-
-
-class KeyV1(KeyV2):
-    """A key of the first release. It yields to nothing."""
 
 
 class Count(int):

@@ -15,10 +15,7 @@ from rlmetrics._state.fields import Max
 from rlmetrics._state.measurement import Measurement
 from rlmetrics._tensors import is_finite, require_same_shape
 from rlmetrics.functional._logits import logit_terms
-from rlmetrics.metrics._keys import (
-    Count,
-    KeyV1,
-)
+from rlmetrics.metrics._keys import Count, Key
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._spec import BuiltinSpec, main_layout, sums
 from rlmetrics.metrics._standalone.metric import StandaloneMetric
@@ -33,32 +30,32 @@ class LogitSpec(BuiltinSpec):
     )
     slice_fields = ("tokens", "finite_tokens", "js", "kl", "agreements")
     keys = (
-        KeyV1(
+        Key(
             "logit_js_mean",
             "the exact Jensen-Shannon divergence, in nats",
             lambda t: t["js"] / t["tokens"],
             per_slice=True,
         ),
-        KeyV1("logit_js_max", "largest Jensen-Shannon divergence", lambda t: t["largest_js"]),
-        KeyV1(
+        Key("logit_js_max", "largest Jensen-Shannon divergence", lambda t: t["largest_js"]),
+        Key(
             "logit_kl_mean",
             "KL(sampler, trainer), where it is finite",
             lambda t: t["kl"] / t["finite_tokens"],
             per_slice=True,
         ),
-        KeyV1("logit_kl_max", "largest finite KL", lambda t: t["largest_kl"]),
-        KeyV1(
+        Key("logit_kl_max", "largest finite KL", lambda t: t["largest_kl"]),
+        Key(
             "top1_agreement",
             "share of positions at which the two sides share a top token",
             lambda t: t["agreements"] / t["tokens"],
             per_slice=True,
         ),
-        KeyV1(
+        Key(
             "infinite_logit_kl_tokens",
             "positions at which the trainer rules out a token that the sampler allows",
             lambda t: Count(t["tokens"] - t["finite_tokens"]) if t["tokens"] else None,
         ),
-        KeyV1(
+        Key(
             "invalid_logit_tokens",
             "positions whose logits are no distribution; absent if none",
             lambda t: int(t["selected"] - t["tokens"]) or None,

@@ -21,10 +21,7 @@ from rlmetrics._state.fields import Max, Min, Moments
 from rlmetrics._state.measurement import Measurement
 from rlmetrics._tensors import below, block_size, blocks, working_dtype, zero_unless
 from rlmetrics.functional._gaps import keep_valid, ratio_and_kl
-from rlmetrics.metrics._keys import (
-    BAD_LOGPROB,
-    KeyV1,
-)
+from rlmetrics.metrics._keys import BAD_LOGPROB, Key
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._spec import BuiltinSpec, main_layout, sums
 from rlmetrics.metrics._standalone.metric import StandaloneMetric
@@ -56,55 +53,55 @@ class PolicySpec(BuiltinSpec):
         *("entropy_tokens", "entropy"),
     )
     keys = (
-        KeyV1(
+        Key(
             "probs_ratio",
             "the probability ratio `exp(x)`",
             lambda t: t["ratio"] / t["ratio_tokens"],
         ),
-        KeyV1("probs_ratio_min", "smallest ratio", lambda t: t["smallest_ratio"]),
-        KeyV1("probs_ratio_max", "largest ratio", lambda t: t["largest_ratio"]),
-        KeyV1(
+        Key("probs_ratio_min", "smallest ratio", lambda t: t["smallest_ratio"]),
+        Key("probs_ratio_max", "largest ratio", lambda t: t["largest_ratio"]),
+        Key(
             "ppo_kl",
             "KL to the old policy, `exp(x) - 1 - x`",
             lambda t: t["ppo_kl"] / t["ratio_tokens"],
         ),
-        KeyV1(
+        Key(
             "clip_fraction",
             "share of tokens clipped on either side",
             lambda t: (t["clipped_low"] + t["clipped_high"]) / t["clip_tokens"],
             per_slice=True,
         ),
-        KeyV1(
+        Key(
             "clip_fraction_low",
             "share with a ratio under `1 - clip_low` and a negative advantage",
             lambda t: t["clipped_low"] / t["clip_tokens"],
         ),
-        KeyV1(
+        Key(
             "clip_fraction_high",
             "share with a ratio over `1 + clip_high` and a positive advantage",
             lambda t: t["clipped_high"] / t["clip_tokens"],
         ),
-        KeyV1(
+        Key(
             "ref_kl",
             "KL to the reference policy, `exp(y) - 1 - y`",
             lambda t: t["ref_kl"] / t["ref_tokens"],
             per_slice=True,
         ),
-        KeyV1(
+        Key(
             "entropy",
             "mean entropy in nats, from the argument `entropy` or else from `trainer_entropy`",
             lambda t: t["entropy"] / t["entropy_tokens"],
             per_slice=True,
         ),
-        KeyV1("advantage_mean", "mean advantage", lambda t: t["advantage"].mean),
-        KeyV1(
+        Key("advantage_mean", "mean advantage", lambda t: t["advantage"].mean),
+        Key(
             "advantage_std",
             "population standard deviation of the advantages",
             lambda t: t["advantage"].std,
         ),
-        KeyV1("advantage_min", "smallest advantage", lambda t: t["smallest_advantage"]),
-        KeyV1("advantage_max", "largest advantage", lambda t: t["largest_advantage"]),
-        KeyV1(
+        Key("advantage_min", "smallest advantage", lambda t: t["smallest_advantage"]),
+        Key("advantage_max", "largest advantage", lambda t: t["largest_advantage"]),
+        Key(
             "invalid_policy_tokens",
             "tokens with any invalid input; absent if none",
             lambda t: int(t["invalid"]) or None,

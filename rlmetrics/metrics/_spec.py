@@ -194,7 +194,7 @@ class MetricSpec:
         return {**self._empty_totals, **(main.totals() if main else {}), SKETCH: tables.get(SKETCH)}
 
     def keys_for(self, totals: FieldTotals) -> Sequence[Key]:
-        """The keys of these totals. Only own values have some that depend on the calls."""
+        """The keys of these totals. Only own values and rewards have some that depend on them."""
         return self.logged_keys
 
     def key_names(self) -> list[str]:

@@ -18,11 +18,7 @@ from rlmetrics._state import collective
 from rlmetrics._state.fields import Ranks, Slowest, SlowestPace, Sum
 from rlmetrics._state.measurement import Measurement
 from rlmetrics._timing.stopwatch import Stopwatch
-from rlmetrics.metrics._keys import (
-    KeyV1,
-    Values,
-    ratio,
-)
+from rlmetrics.metrics._keys import Key, Values, ratio
 from rlmetrics.metrics._spec import BuiltinSpec, main_layout
 from rlmetrics.metrics._standalone.metric import ScalarMetric
 from rlmetrics.metrics._values import MetricValues
@@ -33,7 +29,7 @@ class StepTimeSpec(BuiltinSpec):
     name = "step_time"
     layout = main_layout(SlowestPace("seconds_and_steps", (2,)))
     keys = (
-        KeyV1(
+        Key(
             "step_time",
             "seconds per step on the slowest rank",
             lambda t: ratio(*t["seconds_and_steps"].tolist()),
@@ -52,7 +48,7 @@ class ThroughputSpec(BuiltinSpec):
     name = "throughput"
     layout = main_layout(Sum("num_tokens"), Slowest("seconds"), Ranks("ranks"))
     keys = (
-        KeyV1(
+        Key(
             "throughput_per_gpu",
             "tokens per second and device, by default with one device per rank",
             lambda t: t["num_tokens"] / (t["seconds"] * t.get("devices", t["ranks"])),

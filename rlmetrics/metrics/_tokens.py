@@ -20,14 +20,7 @@ from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import TableName
-from rlmetrics.metrics._keys import (
-    Concern,
-    Count,
-    KeyV1,
-    KeyV2,
-    Values,
-    evaluate,
-)
+from rlmetrics.metrics._keys import Concern, Count, Key, Values, evaluate
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._spec import SKETCH, BuiltinSpec, main_layout, sums
 from rlmetrics.metrics._standalone.metric import StandaloneMetric
@@ -63,75 +56,73 @@ class TokenSpec(BuiltinSpec):
         *("samples", *_PARTS, "truncated", "flagged_samples", "turns", "samples_with_turns"),
     )
     keys = (
-        KeyV1("num_samples", "number of samples", lambda t: Count(t["samples"]), per_slice=True),
-        KeyV1("num_prompt_tokens", "prompt tokens", lambda t: Count(t["prompt"])),
-        KeyV1(
-            "num_gen_tokens", "generated tokens", lambda t: Count(t["generation"]), per_slice=True
-        ),
-        KeyV1("num_env_tokens", "tokens of tools or the environment", lambda t: Count(t["env"])),
-        KeyV1(
+        Key("num_samples", "number of samples", lambda t: Count(t["samples"]), per_slice=True),
+        Key("num_prompt_tokens", "prompt tokens", lambda t: Count(t["prompt"])),
+        Key("num_gen_tokens", "generated tokens", lambda t: Count(t["generation"]), per_slice=True),
+        Key("num_env_tokens", "tokens of tools or the environment", lambda t: Count(t["env"])),
+        Key(
             "total_num_tokens",
             "prompt, generated and env tokens, without padding",
             lambda t: Count(t["prompt"] + t["generation"] + t["env"]),
             per_slice=True,
         ),
-        KeyV1(
+        Key(
             "mean_prompt_length",
             "prompt tokens per sample",
             lambda t: t["prompt"] / t["samples"],
             per_slice=True,
         ),
-        KeyV1("min_prompt_length", "shortest prompt", lambda t: int(t["shortest_prompt"])),
-        KeyV1("max_prompt_length", "longest prompt", lambda t: int(t["longest_prompt"])),
-        KeyV1(
+        Key("min_prompt_length", "shortest prompt", lambda t: int(t["shortest_prompt"])),
+        Key("max_prompt_length", "longest prompt", lambda t: int(t["longest_prompt"])),
+        Key(
             "mean_gen_tokens_per_sample",
             "generated tokens per sample",
             lambda t: t["generation"] / t["samples"],
             per_slice=True,
         ),
-        KeyV1(
+        Key(
             "min_gen_tokens_per_sample",
             "shortest generation",
             lambda t: int(t["shortest_generation"]),
         ),
-        KeyV1(
+        Key(
             "max_gen_tokens_per_sample",
             "longest generation",
             lambda t: int(t["longest_generation"]),
         ),
-        KeyV2(
+        Key(
             "p50_gen_tokens_per_sample",
             "median generation, within 1%",
             lambda t: _length_quantile(t, 50),
         ),
-        KeyV2(
+        Key(
             "p95_gen_tokens_per_sample",
             "95th percentile of the generations, within 1%",
             lambda t: _length_quantile(t, 95),
         ),
-        KeyV1(
+        Key(
             "mean_total_tokens_per_sample",
             "generated and env tokens per sample, without the prompt",
             lambda t: (t["generation"] + t["env"]) / t["samples"],
         ),
-        KeyV1(
+        Key(
             "truncation_rate",
             "share of samples with `truncated` set, where it was given",
             lambda t: t["truncated"] / t["flagged_samples"],
             per_slice=True,
         ),
-        KeyV1(
+        Key(
             "padding_fraction",
             "share of the given masks' slots that hold no token",
             lambda t: (t["slots"] - t["filled_slots"]) / t["slots"],
         ),
-        KeyV2(
+        Key(
             "mean_turns",
             "[turns](dashboards.md#turns) per sample, where a generation mask was given",
             lambda t: t["turns"] / t["samples_with_turns"],
             per_slice=True,
         ),
-        KeyV2("max_turns", "most turns in a sample", lambda t: int(t["most_turns"])),
+        Key("max_turns", "most turns in a sample", lambda t: int(t["most_turns"])),
     )
 
     def measure(
@@ -187,13 +178,13 @@ class TrainedSpec(BuiltinSpec):
     layout = main_layout(*sums("samples", "tokens"))
     slice_fields = ("samples", "tokens")
     keys = (
-        KeyV2(
+        Key(
             "num_trained_samples",
             'samples recorded with `stage="trained"`',
             lambda t: Count(t["samples"]),
             per_slice=True,
         ),
-        KeyV2(
+        Key(
             "num_trained_tokens",
             "prompt, generated and env tokens of the trained samples",
             lambda t: Count(t["tokens"]),
@@ -215,7 +206,7 @@ class TrainedSpec(BuiltinSpec):
 
 
 # It needs both stages, and so reads their values.
-TRAINED_FRACTION = KeyV2(
+TRAINED_FRACTION = Key(
     "trained_fraction",
     "`num_trained_tokens / total_num_tokens`; above 1 with reuse",
     lambda values: (

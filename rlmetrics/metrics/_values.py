@@ -1,7 +1,7 @@
 """From a snapshot to the keys of its metrics, for all the data and for each slice."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlmetrics._diagnosis.draws import DRAW_SUMS
@@ -18,9 +18,10 @@ from rlmetrics.metrics._mismatch.copies import close_copies
 from rlmetrics.metrics._mismatch.spec import TURNS, MismatchSpec
 from rlmetrics.metrics._mismatch.worst_labels import WORST, read_excerpts, read_worst
 from rlmetrics.metrics._own_values.spec import OWN, own_value_spec
+from rlmetrics.metrics._rewards.binary import FAILING_REWARDS, possible_failing_rewards
 from rlmetrics.metrics._rewards.open_groups import MAX_GROUPS, TOO_MANY
-from rlmetrics.metrics._rewards.spec import RewardSpec
-from rlmetrics.metrics._spec import MetricSpec
+from rlmetrics.metrics._rewards.spec import ALL_ARE_JUDGED, PART, RewardSpec
+from rlmetrics.metrics._spec import BuiltinSpec, MetricSpec
 from rlmetrics.metrics._workers import WORKERS
 
 
@@ -30,6 +31,11 @@ def metric_named(name: str, metrics: Mapping[str, MetricSpec]) -> MetricSpec | N
     if name in metrics or not name.startswith(OWN):
         return metrics.get(name)
     return own_value_spec(name.removeprefix(OWN))
+
+
+def is_own_value(metric: str) -> bool:
+    """Whether a metric's name is that of a user's own value. Reward parts are stored like those."""
+    return metric.startswith(OWN) and not metric.startswith(OWN + PART)
 
 
 def layout_of(name: TableName, metrics: Mapping[str, MetricSpec]) -> Layout | None:
@@ -74,8 +80,15 @@ class MetricValues:
         limiter: CardinalityLimiter,
         *,
         is_whole_run: bool = True,
+        failing_rewards: Sequence[int] = FAILING_REWARDS,
     ) -> None:
-        """Without `is_whole_run`, the cumulative keys are left out."""
+        """Compute the keys.
+
+        Args:
+            is_whole_run: Without it, the cumulative keys are left out.
+            failing_rewards: Those that the rewards before this snapshot have left possible.
+        """
+        self._failing_rewards = failing_rewards
         self._snapshot, self._is_whole_run = snapshot, is_whole_run
         self._failures: list[Concern] = []
         self._metrics, self._of_limiter = metrics, list(limiter.concerns(snapshot))
@@ -88,19 +101,27 @@ class MetricValues:
                         tables[metric].setdefault((axis, label), {})[part] = rows
         self.whole: dict[str, tuple[FieldTotals, Values]] = {}
         self.slices: list[SliceValues] = []
-        # Own values come last, so that one with the name of a key of ours is the one logged.
         others = sorted(tables.keys() - metrics, key=lambda name: (name.startswith(OWN), name))
         for name in (*(n for n in metrics if n in tables), *others):
             self._read(name, tables[name], limiter)
+        self._users_metrics = {
+            name
+            for name in tables
+            if is_own_value(name) or not isinstance(metric_named(name, metrics), BuiltinSpec)
+        }
+        self._our_metrics = tables.keys() - self._users_metrics
 
     def values(self) -> Values:
-        values: Values = {}
-        for _, found in self.whole.values():
-            values |= _over(values, found)
-        for each in sorted(self.slices, key=lambda each: each.axis):
-            start = f"by_{each.axis}/{each.name}/"
-            values |= _over(values, {start + key: value for key, value in each.values.items()})
-        return values
+        """All keys. Where one of ours and one of the user's share a name, it has the user's."""
+        return self.our_values() | self.users_values()
+
+    def our_values(self) -> Values:
+        """The keys of the built-in metrics, with the reward parts."""
+        return _merged(self._named_values(self._our_metrics))
+
+    def users_values(self) -> Values:
+        """The keys of the user's own values and metrics."""
+        return _merged(self._named_values(self._users_metrics))
 
     def trainer_entropies(self) -> Values:
         """`entropy`, in all and per slice, from `trainer_entropy`. A negative one is a mistake."""
@@ -119,18 +140,18 @@ class MetricValues:
     def concerns(self) -> Iterator[Concern]:
         yield from self._of_limiter
         yield from self._failures
-        seen: set[str] = set()
         for name, (totals, values) in self.whole.items():
             metric = metric_named(name, self._metrics)
             yield from metric.concerns(totals, values) if metric else ()
-            present = {key for key, value in values.items() if value is not None}
-            for key in sorted(present & seen):
+        parts = {name for name in self.whole if name.startswith(OWN + PART)}
+        for metrics in (self._users_metrics, parts):
+            seen = Counter(key for key, value in self._named_values(metrics) if value is not None)
+            if twice := [key for key, count in seen.items() if count > 1]:
                 yield Concern(
                     "own names clash",
-                    f"{key!r} is one value's name, and a stat of another. It is logged for the "
-                    "former. Rename one of them.",
+                    f"two of your values have the key {twice[0]!r}, as when one's name is a stat "
+                    "of another. Only one is logged. Rename one of them.",
                 )
-            seen |= present
         if self._too_many_groups:
             yield Concern(
                 TOO_MANY,
@@ -162,6 +183,16 @@ class MetricValues:
     def excerpts(self) -> list[dict[str, Any]]:
         return read_excerpts(self.whole[MismatchSpec.name][0]["excerpts"], self._snapshot)
 
+    def _named_values(self, metrics: Collection[str]) -> Iterator[tuple[str, int | float | None]]:
+        """Yield each key of these metrics with its value, first for all the data."""
+        for name, (_, values) in self.whole.items():
+            if name in metrics:
+                yield from values.items()
+        for each in sorted(self.slices, key=lambda each: each.axis):
+            if each.metric in metrics:
+                start = f"by_{each.axis}/{each.name}/"
+                yield from ((start + key, value) for key, value in each.values.items())
+
     def _read(
         self,
         name: str,
@@ -171,8 +202,13 @@ class MetricValues:
         metric = metric_named(name, self._metrics)
         assert metric is not None
         shows_turns = _shows_turns(tables)
+        of_all = {}
+        if isinstance(metric, RewardSpec):
+            whole = metric.totals(tables.get(("", WHOLE), {}))
+            are_binary = possible_failing_rewards(whole, self._failing_rewards)
+            of_all[ALL_ARE_JUDGED] = bool(are_binary) or metric.is_passing_defined(whole)
         for (axis, label), parts in tables.items():
-            totals = metric.totals(parts) | {TOO_MANY: axis in self._too_many_groups}
+            totals = metric.totals(parts) | of_all | {TOO_MANY: axis in self._too_many_groups}
             keys = [
                 key
                 for key in metric.keys_for(totals)
@@ -200,6 +236,10 @@ def _shows_turns(tables: Mapping[tuple[str, Label], dict[str, Table]]) -> bool:
     return bool(in_turns == tables["", WHOLE][""].totals()["tokens"])
 
 
-def _over(values: Values, found: Values) -> Values:
-    """An absent value does not hide an earlier one under the same key."""
-    return {key: value for key, value in found.items() if value is not None or key not in values}
+def _merged(named_values: Iterable[tuple[str, int | float | None]]) -> Values:
+    """Make a dict in which an absent value does not hide an earlier one under the same key."""
+    values: Values = {}
+    for key, value in named_values:
+        if value is not None or key not in values:
+            values[key] = value
+    return values

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.table import Table, TableName
-from rlmetrics.metrics._keys import (
-    KeyV2,
-)
+from rlmetrics.metrics._keys import Key
 from rlmetrics.metrics._spec import BuiltinSpec, Tables, sums
 
 AXIS = "worker"
@@ -31,13 +29,13 @@ class WorkerSpec(BuiltinSpec):
         *sums("seconds", "idle", "generation", "tokens", "drains_with_tokens", "unknown")
     )
     keys = (
-        KeyV2(
+        Key(
             "generation_throughput",
             "generated tokens per second of the worker's generation phase",
             _summed_rates,
             per_slice=True,
         ),
-        KeyV2(
+        Key(
             "idle_fraction",
             "share of the worker's time in no phase",
             lambda t: t["idle"].sum() / t["seconds"].sum(),

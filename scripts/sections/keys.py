@@ -7,7 +7,7 @@ from rlmetrics._tracker.step_keys import RUN_KEYS, TIME_KEYS
 from scripts.sections.markdown import table
 
 _OF_NO_METRIC = {
-    "time": [("time/<phase>", None, "seconds per step in a phase"), *TIME_KEYS],
+    "time": {"time/<phase>": "seconds per step in a phase", **TIME_KEYS},
     "run": RUN_KEYS,
 }
 
@@ -15,7 +15,7 @@ _OF_NO_METRIC = {
 def keys(*groups: str) -> Iterator[str]:
     """A group is "time", "run", or the name of one of `Specs`."""
     if groups[0] in _OF_NO_METRIC:
-        rows = ((f"`{name}`", meaning) for name, _, meaning in _OF_NO_METRIC[groups[0]])
+        rows = ((f"`{name}`", meaning) for name, meaning in _OF_NO_METRIC[groups[0]].items())
         yield table(("Key", "Value"), rows)
         return
     specs = vars(Settings(pass_k=(7,)).specs)

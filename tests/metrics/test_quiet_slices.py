@@ -118,7 +118,7 @@ def overwrite(arguments):
 @pytest.mark.parametrize("form", FORMS)
 def test_the_caller_may_overwrite_its_inputs(form):
     step, metrics = make_step(1), dashboard.standalone_metrics()
-    tracker = rlmetrics.RLTracker(prefix="", pass_k=PASS_K)
+    tracker = rlmetrics.RLTracker(prefix="", pass_k=PASS_K, pass_threshold=dashboard.PASS_THRESHOLD)
     for batch in step:
         for index in range(len(calls(batch, form))):
             method, name, arguments = calls(batch, form)[index]  # calls share their tensors

@@ -15,6 +15,7 @@ import rlmetrics
 
 FORMS = ("padded", "packed", "ragged")
 STATS = ("mean", "sum", "count", "std", "min", "max", "p1", "p50", "p99.9")
+PASS_THRESHOLD = 0.0
 PASS_K = (1, 2, 4)
 ENVS = ("math", "code", "chat", "web", "sql", None)
 SLICED = {
@@ -93,7 +94,7 @@ def make_step(seed, batches=6):
             if group_size:
                 sample.group = (index, row // group_size)
             if not batch.has_passed:
-                sample.passed = sample.reward > 0
+                sample.passed = sample.reward > PASS_THRESHOLD
             if batch.lag != "token":
                 sample.token_lags = None
             if batch.lag in ("call", "none"):
@@ -197,7 +198,7 @@ def record(tracker, method, name, arguments):
 def standalone_metrics(**settings):
     return {
         "tokens": rlmetrics.TokenCounts(**settings),
-        "rewards": rlmetrics.RewardStats(PASS_K, **settings),
+        "rewards": rlmetrics.RewardStats(PASS_K, PASS_THRESHOLD, **settings),
         "logprobs": rlmetrics.LogprobMismatch(**settings),
         "policy": rlmetrics.PolicyStats(**settings),
         "critic": rlmetrics.CriticStats(**settings),

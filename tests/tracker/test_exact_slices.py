@@ -16,7 +16,9 @@ RANK_SEEDS = (20, 21, 22)
 
 
 def new_tracker(**settings):
-    return rlmetrics.RLTracker(prefix="", pass_k=PASS_K, **settings)
+    return rlmetrics.RLTracker(
+        prefix="", pass_k=PASS_K, pass_threshold=dashboard.PASS_THRESHOLD, **settings
+    )
 
 
 def record(tracker, batches, form):

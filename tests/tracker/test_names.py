@@ -10,7 +10,6 @@ import torch
 from rlmetrics import MaskedStats, RLTracker
 from rlmetrics.metrics._limiter import MAX_NAMES
 from rlmetrics.metrics._rewards.open_groups import MAX_GROUPS
-from tests.released.programs import read_json
 from tests.support.data import DATA, computed
 from tests.support.ranks import on_ranks
 
@@ -74,32 +73,17 @@ def test_a_damaged_state_of_format_2_is_refused(change):
         RLTracker().load_state_dict(state | change)
 
 
-def test_rename_applies_in_slices_and_wins_over_later_keys():
+def test_rename_applies_in_slices_and_wins_over_our_keys():
     rename = {"reward": "return_mean", "by_env/b/reward_std": None, "reward_part/f": "format"}
     tracker = RLTracker(rename=rename)
     tracker.record_rewards([1, 3], parts={"f": [0, 1]}, by={"env": ["a", "b"]})
     tracker.record_critic([[0.0], [0.0]], [[9.0], [9.0]], by={"env": ["a", "b"]})
-    logs = tracker.step()
+    with pytest.warns(UserWarning, match="hides rlmetrics' own 'return_mean'") as caught:
+        logs = tracker.step()
+    assert len(caught) == 1
     keys = "return_mean", "by_env/b/return_mean", "format", "by_env/b/format", "by_env/a/reward_std"
     assert [logs[f"train/{key}"] for key in keys] == [2, 3, 0.5, 1, 0]
     assert not {"train/by_env/b/reward_std", "train/by_env/a/reward"} & logs.keys()
-
-
-def test_a_program_of_the_first_release_may_have_taken_any_later_keys_name():
-    released = json.dumps(read_json("logs"))
-    rare = (
-        "invalid_logit_tokens",
-        "invalid_policy_tokens",
-        "imbalance",
-        "slowest",
-        "memory",
-        "time/",
-    )
-    for key in RLTracker()._run.naming.keys:
-        if f'/{key}"' not in released and not any(word in key for word in rare):
-            tracker = RLTracker(prefix="", rename={"reward": key})
-            tracker.record_rewards([5])
-            assert tracker.step()[key] == 5
 
 
 def _slice_by_prompt(rank, size):

@@ -158,13 +158,13 @@ def test_refused_calls_lose_nothing():
         "clip_low": [0, 1, math.nan],
         "clip_high": [0, math.inf],
         "pass_k": [4, [0], [1.5]],
-        "pass_threshold": [math.nan, None],
+        "pass_threshold": [math.nan, "0.5"],
         "kl_bands": [0.1, (0.1,), (0.2, 0.1), (0, 1), (0.1, math.nan)],
         "flops_per_token": [0, 1e9],
         "peak_flops": [-1, 1e9],
         "compile": ["yes"],
         "clock": [3.0],
-        "rename": [["reward"], {"rewrad": "x"}, {"reward": 1}, {"reward": "entropy"}],
+        "rename": [["reward"], {"rewrad": "x"}, {"reward": 1}, {"reward": "x", "entropy": "x"}],
     }.items(),
 )
 def test_bad_settings_fail_in_the_constructor(name, values):

@@ -16,7 +16,7 @@ from rlmetrics._state.measurement import Measurement
 from rlmetrics._tensors import working_dtype
 from rlmetrics.metrics._gradients.shards import local_gradients
 from rlmetrics.metrics._keys import (
-    KeyV1,
+    Key,
 )
 from rlmetrics.metrics._spec import BuiltinSpec, main_layout
 from rlmetrics.metrics._standalone.metric import ScalarMetric
@@ -37,12 +37,12 @@ class GradientSpec(BuiltinSpec):
     name = "gradients"
     layout = main_layout(Updates("slots", (3, _SLOTS)))
     keys = (
-        KeyV1(
+        Key(
             "grad_norm",
             "global L2 norm before clipping, as the root mean square over the step's updates",
             _root_mean_square,
         ),
-        KeyV1(
+        Key(
             "invalid_grad_norms",
             "updates whose norm is not finite",
             lambda t: int(t["slots"][2].sum()) if t["slots"][1].any() else None,

@@ -14,24 +14,20 @@ from rlmetrics._inputs.tokens import read_tokens
 from rlmetrics._state.measurement import Measurement
 from rlmetrics._tensors import block_size, blocks
 from rlmetrics.functional._gaps import gap_terms, keep_valid
-from rlmetrics.metrics._keys import (
-    BAD_LOGPROB,
-    Key,
-    KeyV1,
-)
+from rlmetrics.metrics._keys import BAD_LOGPROB, Key
 from rlmetrics.metrics._spec import BuiltinSpec, main_layout, sums
 
 _SUMS = ("selected", "tokens", "js", "weighted_js", "ratio")
 # The mismatch has the same fields, and these keys too.
-JS_ERROR = KeyV1(
+JS_ERROR = Key(
     "js_divergence_error", "`log cosh(d/2)`", lambda t: t["js"] / t["tokens"], per_slice=True
 )
-JS_BOUNDED = KeyV1(
+JS_BOUNDED = Key(
     "js_divergence_bounded",
     "`sum(w g) / sum(w)`, with `w = (1 + r)/2` and `g = (d/2) tanh(d/2) - log cosh(d/2)`",
     lambda t: min(t["weighted_js"] / ((t["tokens"] + t["ratio"]) / 2), math.log(2)),
 )
-INVALID_LOGPROBS = KeyV1(
+INVALID_LOGPROBS = Key(
     "invalid_logprob_tokens",
     "invalid tokens under the mask",
     lambda t: int(t["selected"] - t["tokens"]),

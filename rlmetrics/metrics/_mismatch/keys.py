@@ -5,7 +5,7 @@ import math
 from rlmetrics._diagnosis.causes.measured import are_unfit
 from rlmetrics._diagnosis.histograms import js_of_worst
 from rlmetrics._state.layout import FieldTotals
-from rlmetrics.metrics._keys import Count, Key, KeyV1, KeyV2
+from rlmetrics.metrics._keys import Count, Key
 from rlmetrics.metrics._mismatch.js_spec import INVALID_LOGPROBS, JS_BOUNDED, JS_ERROR
 
 
@@ -45,7 +45,7 @@ def _sample_ess(totals: FieldTotals) -> float:
 
 
 KEYS = (
-    KeyV1(
+    Key(
         "compared_tokens",
         "valid tokens under the mask",
         lambda t: Count(t["tokens"]),
@@ -54,108 +54,104 @@ KEYS = (
     JS_ERROR,
     JS_BOUNDED,
     INVALID_LOGPROBS,
-    KeyV1(
+    Key(
         "gen_kl_error",
         "`exp(d) - 1 - d`, which estimates KL(sampler, trainer)",
         lambda t: _gen_kl(t) / t["tokens"],
         per_slice=True,
     ),
-    KeyV1(
+    Key(
         "policy_kl_error",
         "`exp(-d) - 1 + d`, a KL only for small gaps",
         lambda t: t["policy_kl"] / t["tokens"],
     ),
-    KeyV1(
+    Key(
         "token_mult_prob_error",
         "`exp(abs(d))`, the factor between the two probabilities",
         lambda t: t["mult_error"] / t["tokens"],
     ),
-    KeyV1(
+    Key(
         "sampling_importance_ratio", "the importance ratio `r`", lambda t: t["ratio"] / t["tokens"]
     ),
-    KeyV1("logprob_diff_mean", "the gap `d`", lambda t: t["gap"] / t["tokens"]),
-    KeyV1(
-        "logprob_abs_diff_mean", "`abs(d)`", lambda t: t["abs_gap"] / t["tokens"], per_slice=True
-    ),
-    KeyV1(
+    Key("logprob_diff_mean", "the gap `d`", lambda t: t["gap"] / t["tokens"]),
+    Key("logprob_abs_diff_mean", "`abs(d)`", lambda t: t["abs_gap"] / t["tokens"], per_slice=True),
+    Key(
         "logprob_abs_diff_max",
         "largest `abs(d)`",
         lambda t: t["largest_gap"] if t["tokens"] else None,
     ),
-    KeyV1(
+    Key(
         "prob_abs_diff_mean",
         "absolute difference of the two probabilities",
         lambda t: t["abs_prob_gap"] / t["tokens"],
     ),
-    KeyV1(
+    Key(
         "prob_pearson", "correlation of the two probabilities; absent if one is constant", _pearson
     ),
-    KeyV1(
+    Key(
         "ess_fraction",
         "`mean(r)^2 / mean(r^2)`, untruncated",
         lambda t: min(t["ratio"] ** 2 / (t["tokens"] * t["ratio_squared"]), 1.0),
     ),
-    KeyV1(
+    Key(
         "chi_square",
         "`(r - 1)^2`, which estimates the chi-square divergence",
         lambda t: t["chi_square"] / t["tokens"],
     ),
-    KeyV1(
+    Key(
         "max_seq_mult_prob_error",
         "the worst sample's `token_mult_prob_error`",
         lambda t: t["worst_sample"] if t["tokens"] else None,
     ),
-    KeyV1(
+    Key(
         "trainer_log_ppl",
         "minus the trainer's log-prob",
         lambda t: (0 - t["sampler_logprob"] - t["gap"]) / t["tokens"],
     ),
-    KeyV1(
+    Key(
         "sampler_log_ppl",
         "minus the sampler's log-prob",
         lambda t: (0 - t["sampler_logprob"]) / t["tokens"],
     ),
-    KeyV1(
+    Key(
         "js_tail_mean",
         "`js_divergence_error` of the worst `tail_ratio` of the tokens",
         lambda t: _tail_and_bulk(t)[0],
     ),
-    KeyV1(
-        "js_bulk_mean", "`js_divergence_error` without that tail", lambda t: _tail_and_bulk(t)[1]
-    ),
-    KeyV1(
+    Key("js_bulk_mean", "`js_divergence_error` without that tail", lambda t: _tail_and_bulk(t)[1]),
+    Key(
         "gen_kl_by_prob/rare",
         "`gen_kl_error` where the sampler's probability is under 0.01",
         lambda t: t["kl_rare"] / t["rare"],
     ),
-    KeyV1(
+    Key(
         "gen_kl_by_prob/mid",
         "`gen_kl_error` where the sampler's probability is from 0.01 to under 0.5",
         lambda t: t["kl_mid"] / (t["unlikely"] - t["rare"]),
     ),
-    KeyV1(
+    Key(
         "gen_kl_by_prob/likely",
         "`gen_kl_error` where the sampler's probability is 0.5 or more",
         lambda t: t["kl_likely"] / (t["tokens"] - t["unlikely"]),
     ),
-    KeyV1(
+    Key(
         "policy_lag_mean",
         "`policy_lag` per sample, where it is known. Of lags per token, a sample has the mean",
         lambda t: t["lag"] / t["lag_samples"],
         per_slice=True,
     ),
-    KeyV1("policy_lag_max", "largest lag", lambda t: t["largest_lag"]),
-    KeyV2(
+    Key("policy_lag_max", "largest lag", lambda t: t["largest_lag"]),
+    Key(
         "logprob_diff_std",
         "population standard deviation of `d`",
         lambda t: t["gaps"].std if _has_spread(t) else None,
     ),
-    KeyV2(
+    Key(
         "ratio_outside_fraction",
         "share with `r` outside `ratio_bounds`",
         lambda t: t["outside"] / t["tokens"] if _has_spread(t) else None,
     ),
-    KeyV2(
+    Key(
         "seq_ess_fraction",
         "`ess_fraction` of the samples' ratios `exp(sum d)`, unclamped",
         lambda t: _sample_ess(t) if _has_spread(t) else None,

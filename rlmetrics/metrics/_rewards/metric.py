@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlmetrics._inputs.convert import By, Data
+from rlmetrics._migrations.pass_threshold import former_state_name
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._rewards.spec import RewardSpec
 from rlmetrics.metrics._standalone.metric import StandaloneMetric
@@ -16,7 +17,8 @@ class RewardStats(StandaloneMetric):
 
     Args:
         pass_k: Each `k` gives `pass_at_<k>`, over the groups with at least `k` valid rewards.
-        pass_threshold: A sample passes if its reward is above this.
+        pass_threshold: A sample passes if its reward is above this. Without it or `passed`, the
+            keys about passing appear only while all rewards have been 0 or 1, or all -1 or 1.
 
     >>> stats = RewardStats()
     >>> stats.update([0, 0, 0, 1], group_size=2)
@@ -28,7 +30,7 @@ class RewardStats(StandaloneMetric):
     def __init__(
         self,
         pass_k: Sequence[int] = RewardSpec.pass_k,
-        pass_threshold: float = RewardSpec.pass_threshold,
+        pass_threshold: float | None = RewardSpec.pass_threshold,
         *,
         max_slices: int = CardinalityLimiter.max_slices,
         **kwargs: Any,
@@ -38,6 +40,8 @@ class RewardStats(StandaloneMetric):
             metric, metric.pass_k, metric.pass_threshold, max_slices=max_slices, **kwargs
         )
         self.pass_k, self.pass_threshold = metric.pass_k, metric.pass_threshold
+        if pass_threshold is None:
+            self._former_state_name = former_state_name(self._state_name)
 
     def update(
         self,

@@ -19,19 +19,17 @@ from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Table, TableName
-from rlmetrics.metrics._keys import (
-    Concern,
-    Key,
-    KeyV1,
-    KeyV2,
-)
+from rlmetrics.metrics._keys import Key
 from rlmetrics.metrics._own_values.spec import check_name, own_value_spec
+from rlmetrics.metrics._rewards.binary import BETWEEN_FAIL_AND_PASS
 from rlmetrics.metrics._rewards.groups import group_fields, summarise_rows
 from rlmetrics.metrics._rewards.inputs import RewardBatch, read_rewards
 from rlmetrics.metrics._rewards.open_groups import OPEN, OPEN_GROUP, TOO_MANY, fresh_ids, groups_of
 from rlmetrics.metrics._spec import BuiltinSpec, main_layout, sums
 
 PART = "reward_part/"
+# An entry of the totals, for a slice too: whether it is known of every sample if it passed.
+ALL_ARE_JUDGED = "all are judged"
 MAX_PASS_KS = 1024
 LARGEST_PASS_K = 1 << 20
 
@@ -46,7 +44,7 @@ def _judged_share(totals: FieldTotals, field: str) -> float | None:
 
 
 def _pass_at(k: int, place: int) -> Key:
-    return KeyV1(
+    return Key(
         f"pass_at_{k}",
         "`1 - C(n - c, k) / C(n, k)` for `c` passes among `n`, over groups with `n >= k`",
         lambda t: _per_group(t, t["pass_chances"].item(place), t["large_groups"].item(place)),
@@ -83,8 +81,8 @@ def _pass_stderr(k: int, place: int) -> Key:
 
 
 _KEYS = (
-    KeyV1("reward", "mean reward per sample", lambda t: t["reward"].mean, per_slice=True),
-    KeyV1(
+    Key("reward", "mean reward per sample", lambda t: t["reward"].mean, per_slice=True),
+    Key(
         "reward_std",
         "population standard deviation of the rewards",
         lambda t: t["reward"].std,
@@ -97,31 +95,33 @@ _KEYS = (
         "group is a group of one",
         _reward_stderr,
     ),
-    KeyV1("reward_min", "smallest reward", lambda t: t["smallest"]),
-    KeyV1("reward_max", "largest reward", lambda t: t["largest"]),
-    KeyV1(
+    Key("reward_min", "smallest reward", lambda t: t["smallest"]),
+    Key("reward_max", "largest reward", lambda t: t["largest"]),
+    Key(
         "invalid_rewards",
         "rewards that are not finite",
         lambda t: int(t["samples"] - t["reward"].count),
         why_invalid="rewards are NaN or infinite",
     ),
-    KeyV1(
+    Key(
         "zero_variance_group_fraction",
         "share of groups whose rewards are all equal",
         lambda t: _per_group(t, t["flat_groups"], t["groups"]),
         per_slice=True,
     ),
-    KeyV1(
+    Key(
         "group_reward_std",
         "mean over groups of their population standard deviation",
         lambda t: _per_group(t, t["group_std"], t["groups"]),
     ),
-    KeyV2(
+)
+_PASSING_GROUP_KEYS = (
+    Key(
         "all_pass_group_fraction",
         "share of groups in which every sample passes",
         lambda t: _judged_share(t, "passing_groups"),
     ),
-    KeyV2(
+    Key(
         "all_fail_group_fraction",
         "share of groups in which no sample passes",
         lambda t: _judged_share(t, "failing_groups"),
@@ -132,19 +132,21 @@ _KEYS = (
 @dataclass(frozen=True)
 class RewardSpec(BuiltinSpec):
     pass_k: Sequence[int] = (1, 2, 4, 8)
-    pass_threshold: float = 0.0
+    pass_threshold: float | None = None
 
     name = "rewards"
-    slice_fields = ("groups", "flat_groups", "pass_chances", "large_groups", "reward")
+    slice_fields = (
+        *("groups", "flat_groups", "given_verdicts"),
+        *("pass_chances", "large_groups", "reward"),
+    )
 
     def __post_init__(self) -> None:
         given = _validate.items("pass_k", self.pass_k, most=MAX_PASS_KS)
         self._set(
-            pass_k=tuple(
-                sorted({_validate.count("pass_k", k, most=LARGEST_PASS_K) for k in given})
-            ),
-            pass_threshold=_validate.number("pass_threshold", self.pass_threshold),
+            pass_k=tuple(sorted({_validate.count("pass_k", k, most=LARGEST_PASS_K) for k in given}))
         )
+        if self.pass_threshold is not None:
+            self._set(pass_threshold=_validate.number("pass_threshold", self.pass_threshold))
 
     @cached_property
     def layout(self) -> Layout:
@@ -162,23 +164,20 @@ class RewardSpec(BuiltinSpec):
     @cached_property
     def keys(self) -> Sequence[Key]:  # type: ignore[override]
         per_k = (key(k, at) for key in (_pass_at, _pass_stderr) for at, k in enumerate(self.pass_k))
-        return (*_KEYS, *per_k)
+        return (*_KEYS, *_PASSING_GROUP_KEYS, *per_k)
+
+    def is_passing_defined(self, totals: FieldTotals) -> bool:
+        """Whether the user has said what passing means, for every sample of these totals."""
+        return self.pass_threshold is not None or totals["given_verdicts"] == totals["reward"][0]
 
     def pass_rate(self, totals: FieldTotals) -> float | None:
         """The share of samples that pass, if the user has said what passing means."""
         count = float(totals["reward"][0])
-        is_meant = self.pass_threshold != 0 or totals["given_verdicts"] == count
-        return totals["passes"] / count if count and is_meant else None
+        return totals["passes"] / count if count and self.is_passing_defined(totals) else None
 
-    def pass_concerns(self, totals: FieldTotals) -> Iterator[Concern]:
-        is_shaped = 0 < totals["smallest"] < 1 and totals["groups"] and self.pass_k
-        if is_shaped and not self.pass_threshold and not totals["given_verdicts"]:
-            yield Concern(
-                "pass_threshold",
-                f"every sample counts as passed, even with a reward of {totals['smallest']:.3g}, "
-                "so pass@k is 1. Set `pass_threshold`, or give `passed` with the rewards. Beside "
-                "the callback's `group_size`, `passed` must be named in `input_names`.",
-            )
+    def keys_for(self, totals: FieldTotals) -> Sequence[Key]:
+        """The keys about passing need binary rewards, or the user's word on what passes."""
+        return self.keys if totals[ALL_ARE_JUDGED] or self.is_passing_defined(totals) else _KEYS
 
     def layout_of(self, part: str, *, sliced: bool) -> Layout | None:
         return {OPEN: OPEN_GROUP, TOO_MANY: COUNT}.get(part) or super().layout_of(
@@ -196,9 +195,8 @@ class RewardSpec(BuiltinSpec):
         by: Any = None,
         sample_mask: Data | None = None,
     ) -> Measurement:
-        batch = read_rewards(
-            rewards, group_size, group_ids, parts, passed, sample_mask, self.pass_threshold
-        )
+        threshold = BETWEEN_FAIL_AND_PASS if self.pass_threshold is None else self.pass_threshold
+        batch = read_rewards(rewards, group_size, group_ids, parts, passed, sample_mask, threshold)
         samples, slices = batch.samples, Slices(by, batch.samples)
         scores, valid, verdicts = map(as_array, (batch.rewards, batch.valid, batch.passed))
         found = {
@@ -222,8 +220,10 @@ class RewardSpec(BuiltinSpec):
 
         measured = [self._main_part(found, samples.device)]
         if slices:
-            moments = masked_moments(scores[:, None], valid[:, None])
-            measured += self._slice_parts(slices, {"reward": moments})
+            per_sample = {"reward": masked_moments(scores[:, None], valid[:, None])}
+            if passed is not None:
+                per_sample["given_verdicts"] = per_sample["reward"][:, 0]
+            measured += self._slice_parts(slices, per_sample)
         if batch.group_ids is not None or (group_size is not None and slices):
             measured += self._open_groups(batch, group_size, slices)
         for name, values in batch.parts.items():

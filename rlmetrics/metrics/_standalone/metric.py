@@ -55,6 +55,7 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
     is_differentiable = False
     full_state_update = False
     _other_metrics: tuple[MetricSpec, ...] = ()  # that `update` may record in place of its own
+    _former_state_name: str | None = None  # under which earlier releases stored the same state
 
     def __init__(
         self,
@@ -158,7 +159,9 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
         """Add another metric's data, as if this one had been updated with it."""
         other = incoming_state
         states = other.metric_state if isinstance(other, Metric) else other
-        state = states.get(self._state_name) if isinstance(states, dict) else None
+        state = None
+        if isinstance(states, dict):
+            state = states.get(self._state_name, states.get(self._former_state_name or ""))
         if not isinstance(state, Tensor):
             raise ValueError(
                 f"`merge_state` needs a {type(self).__name__} with the same settings, or its "
@@ -229,7 +232,10 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        if (name := prefix + self._state_name) in state_dict:
+        name = prefix + self._state_name
+        if self._former_state_name and prefix + self._former_state_name in state_dict:
+            state_dict.setdefault(name, state_dict.pop(prefix + self._former_state_name))
+        if name in state_dict:
             state_dict[name] = self._format.checked(state_dict[name], name)
             self._update_count = max(1, self._update_count)  # torchmetrics does not save it
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -204,6 +204,33 @@ def test_a_data_proto_gives_what_the_trainer_gives(queue):
         compute_metrics({"responses": []})
 
 
+@pytest.mark.parametrize(
+    ("right", "graded", "threshold", "expected"),
+    [
+        (1.1, 30, None, 0.2),
+        (1.1, 0, None, None),
+        (1.1, 15, None, None),
+        (1.1, 0, 0.5, 0.5),
+        (1.1, 15, 0.5, 0.2),
+        (1.0, 0, None, 0.5),
+        (1.0, 15, None, 0.2),
+    ],
+)
+def test_a_sample_passes_by_acc_or_the_threshold_or_a_binary_reward(
+    right, graded, threshold, expected
+):
+    """The first 15 rows have the higher reward, but the grader passes only 6 of them."""
+    batch = data_proto(list(make_rows(1).values()))
+    batch.non_tensor_batch["uid"] = np.array(["one prompt"] * 30, dtype=object)
+    scores = batch.batch["token_level_scores"].zero_()
+    scores[:, 0] = torch.where(torch.arange(30) < 15, right, right - 1)
+    acc = [float(row < 6) if row < graded else None for row in range(30)]
+    tracker = RLTracker(prefix="", pass_threshold=threshold)
+    logs = compute_metrics(batch, tracker=tracker, reward_parts={"acc": acc})
+    assert logs.get("pass_at_1") == pytest.approx(expected)
+    assert logs["reward"] == pytest.approx(right - 0.5)
+
+
 def test_mistakes_with_a_data_proto_are_named_and_leave_nothing_behind():
     batch, tracker = data_proto(list(make_rows(1).values())), RLTracker(prefix="", log_dir="logs")
     mistakes = {

@@ -51,13 +51,14 @@ def diagnose(
     from rlmetrics._readers.logs.record import RecordLog
     from rlmetrics._readers.text import Progress
     from rlmetrics._record.reader import Record
+    from rlmetrics._report.output import check_output
     from rlmetrics._report.tokens import load_tokenizer
     from rlmetrics._report.write import write_page
 
     with shared.plain_errors(), tempfile.TemporaryDirectory() as folder:
         renamed, paths = parse_names(names), _expanded(files)
-        if output and output.resolve() in [path.resolve() for path in paths]:
-            raise ValueError(f"{output} is one of the files to read. Give -o another name.")
+        if output:
+            check_output(output)
         loaded = load_tokenizer(tokenizer) if tokenizer else None
         with shared.progress_bar(paths) as bar:
             found = examine(paths, renamed, bar.update, shared.warn, folder if output else None)

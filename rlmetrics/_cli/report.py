@@ -12,8 +12,6 @@ from rlmetrics._readers.logs.files import Request, find_logs
 from rlmetrics._readers.logs.log import Log
 from rlmetrics._readers.text import Progress
 
-_LOG_SUFFIXES = (".jsonl", ".json", ".csv", ".log", ".gz")
-
 
 @click.command()
 @click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
@@ -32,14 +30,12 @@ def report(
 
     It exits with 2 if it cannot read some of its input, and still writes the page of the rest.
     """
+    from rlmetrics._report.output import check_output
     from rlmetrics._report.tokens import load_tokenizer
     from rlmetrics._report.write import write_page
 
     with shared.plain_errors(), shared.progress_bar(paths) as bar:
-        if output.suffix in _LOG_SUFFIXES or output.resolve() in [path.resolve() for path in paths]:
-            raise ValueError(
-                f"{output} is named like a log or a record's file. Give -o another name."
-            )
+        check_output(output)
         request = Request(shared.column_names(names), (), Progress(bar.update, shared.warn))
         found = [each for path in dict.fromkeys(paths) for each in find_logs(path, request)]
         logs = [each for each in found if isinstance(each, Log)]

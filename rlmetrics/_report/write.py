@@ -16,6 +16,7 @@ from rlmetrics._readers.logs.log import Log
 from rlmetrics._report import tables, verdict
 from rlmetrics._report.charts import STYLES, charts_of
 from rlmetrics._report.completions import completions
+from rlmetrics._report.output import replace_page
 from rlmetrics._report.run_data import RunData
 from rlmetrics._report.tokens import worst_samples
 from rlmetrics._report.verdict import Verdict
@@ -77,8 +78,7 @@ def write_page(
         styles=STYLES,
         **_assets(),
     )
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(page, encoding="utf-8")
+    replace_page(output, page)
     return [(view["name"], view["main"]) for view in views]
 
 

@@ -1,6 +1,7 @@
 """Finds a run's record, follows it back through its resumes, and reads it line by line."""
 
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from rlmetrics import _json
-from rlmetrics._record.format import FOLDER, FORMAT_VERSION, STEPS_SUFFIX, TOKENS_SUFFIX
+from rlmetrics._record.format import (
+    FOLDER,
+    FORMAT_VERSION,
+    STEPS_SUFFIX,
+    TEXT_FOLDER,
+    TOKENS_SUFFIX,
+)
 
 _LONGEST_LINE = 32 << 20
 
@@ -38,6 +45,14 @@ class Start:
         settings = self.header.get("settings")
         prefix = str(settings.get("prefix")) if isinstance(settings, dict) else ""
         return not re.search(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", prefix)
+
+    def text_files(self, suffix: str) -> list[Path]:
+        """Its files of tokens or samples: in a text folder above it or, before 0.4, beside it."""
+        name, folder = self.path.name.replace(STEPS_SUFFIX, suffix), self.path.parent
+        above = (*folder.absolute().parents, *folder.resolve().parents)
+        places = [folder, *(parent / TEXT_FOLDER for parent in above)]
+        paths = (Path(os.path.realpath(place / name)) for place in places)
+        return [path for path in dict.fromkeys(paths) if os.path.isfile(path)]
 
 
 class Record:
@@ -78,8 +93,7 @@ class Record:
     def evidence(self, suffix: str = TOKENS_SUFFIX) -> Iterator[dict[str, Any]]:
         """The lines of the files with kept tokens, or with kept samples."""
         for start, end in self._spans():
-            path = start.path.with_name(start.path.name.replace(STEPS_SUFFIX, suffix))
-            lines = self._lines(path) if path.exists() else ()
+            lines = (line for path in start.text_files(suffix) for line in self._lines(path))
             yield from (x for x in lines if type(x.get("step")) is int and x["step"] < end)
 
     def _spans(self) -> Iterator[tuple[Start, float]]:

@@ -14,6 +14,7 @@ from rlmetrics._record.format import (
     FORMAT_VERSION,
     SAMPLES_SUFFIX,
     STEPS_SUFFIX,
+    TEXT_FOLDER,
     TOKENS_SUFFIX,
 )
 
@@ -26,20 +27,26 @@ class RecordWriter:
 
     Args:
         header: The header's fields, as docs/formats.md lists them, except the version and the time.
+        trainer_dir: A folder that may be uploaded. If `log_dir` is in it, it gets the text.
     """
 
-    def __init__(self, log_dir: str, header: Mapping[str, Any]) -> None:
+    def __init__(
+        self, log_dir: str, header: Mapping[str, Any], trainer_dir: str | None = None
+    ) -> None:
         now = datetime.now(timezone.utc)
-        self.log_dir, self._given = log_dir, header
+        self.log_dir, self._given, self._trainer_dir = log_dir, header, trainer_dir
+        text_dir = log_dir
+        if trainer_dir and _real(log_dir).is_relative_to(_real(trainer_dir)):
+            text_dir = trainer_dir
         stem = f"{now:%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
         self._steps_file = Path(log_dir, FOLDER, stem + STEPS_SUFFIX)
-        self._tokens_file = Path(log_dir, FOLDER, stem + TOKENS_SUFFIX)
+        self._tokens_file = Path(text_dir, TEXT_FOLDER, stem + TOKENS_SUFFIX)
         started = now.isoformat(timespec="seconds")
         self._header = {"format_version": FORMAT_VERSION, "started": started, **header}
         self._keys: dict[str, None] = {}
         self._labels: Mapping[str, str] = {}
         self._size: int | None = None  # of the steps' file, if the last write was whole
-        self._samples_file = Path(log_dir, FOLDER, stem + SAMPLES_SUFFIX)
+        self._samples_file = Path(text_dir, TEXT_FOLDER, stem + SAMPLES_SUFFIX)
         self._token_bytes = self._sample_bytes = 0
         self._verdict: Any = None
         self._alarms: set[str] = set()
@@ -50,7 +57,7 @@ class RecordWriter:
         header = {**self._given, "first_step": first_step, "seconds": seconds}
         if os.path.exists(self._steps_file):
             header["follows"] = self._steps_file.name
-        return RecordWriter(self.log_dir, header)
+        return RecordWriter(self.log_dir, header, self._trainer_dir)
 
     def write_row(
         self,
@@ -105,7 +112,12 @@ class RecordWriter:
             _append(self._samples_file, text)
 
 
+def _real(folder: str) -> Path:
+    return Path(os.path.realpath(folder))  # unlike `resolve`, it does not raise at a loop of links
+
+
 def _append(path: Path, text: str) -> None:
+    path.parent.mkdir(exist_ok=True)
     with path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))
         is_cut = file.read(1) not in (b"", b"\n")

@@ -47,7 +47,14 @@ class RecordKeeper:
         """
         self._restarts = True
 
-    def before_step(self, log_dir: str | None, totals: RunTotals, *, writes: bool) -> None:
+    def before_step(
+        self,
+        log_dir: str | None,
+        totals: RunTotals,
+        *,
+        writes: bool,
+        trainer_dir: str | None = None,
+    ) -> None:
         if log_dir is None or not writes:
             self._writer = None
         elif self._writer is None or self._writer.log_dir != log_dir:
@@ -57,7 +64,7 @@ class RecordKeeper:
                 "earlier": paths_to(self.log_dir, log_dir),
                 "settings": self._settings.recorded | {"diagnoses": self._diagnoses},
             }
-            self._writer = RecordWriter(log_dir, header)
+            self._writer = RecordWriter(log_dir, header, trainer_dir)
         self._finish_restart(totals)
         self.log_dir = log_dir or self.log_dir
 
@@ -81,9 +88,8 @@ class RecordKeeper:
             ):
                 writer.write_samples({"step": number, "samples": texts}, is_for_alarm=is_for_alarm)
             if findings and writer.is_news([alarm_of(f) for f in findings if f.severity != "ok"]):
-                worst = [asdict(token) for token in report.diagnosis.worst]
-                excerpts = report.metrics.excerpts()
-                writer.write_tokens({"step": step, "worst": worst, "excerpts": excerpts})
+                tokens = _worst_tokens(report, with_ids=bool(self._settings.keep_samples))
+                writer.write_tokens({"step": step, **tokens})
 
     def add_evaluation(self, loop: str, report: ClosedStep, totals: RunTotals) -> None:
         self._finish_restart(totals)
@@ -109,6 +115,18 @@ class RecordKeeper:
                 f"the run record in {self.log_dir} cannot be written, and training goes on. Steps "
                 f"are missing from it for as long as this lasts: {type(error).__name__}: {error}",
             )
+
+
+def _worst_tokens(report: ClosedStep, *, with_ids: bool) -> dict[str, Any]:
+    """The tokens with the largest gaps, and those around them. Their ids are training text."""
+    worst, excerpts = [asdict(x) for x in report.diagnosis.worst], report.metrics.excerpts()
+    if not with_ids:
+        worst = [token | {"token_id": None} for token in worst]
+        excerpts = [
+            excerpt | {"tokens": [(None, *logprobs) for _, *logprobs in excerpt["tokens"]]}
+            for excerpt in excerpts
+        ]
+    return {"worst": worst, "excerpts": excerpts}
 
 
 def _slice_sums(report: ClosedStep) -> Mapping[str, float]:

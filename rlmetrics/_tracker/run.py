@@ -122,10 +122,14 @@ class Run:
         vars(self._run.settings).update({n: x for n, x in given.items() if x is not None})
 
     def use_log_dir(self, folder: str | os.PathLike[str] | None) -> None:
-        """Keep the run record in the framework's folder for this run, unless the user chose."""
+        """Keep the run record in the framework's folder for this run, unless the user chose.
+
+        If the user chose a folder inside that one, the record's text still goes to the top.
+        """
+        is_local = folder and "://" not in str(folder)
+        self._run.trainer_dir = os.path.abspath(str(folder)) if is_local else None
         if self._run.settings.log_dir is None:
-            is_local = folder and "://" not in str(folder)
-            self._run.log_dir = os.path.abspath(str(folder)) if is_local else None
+            self._run.log_dir = self._run.trainer_dir
 
     def logged_names(self, keys: Sequence[str], setting: str = "keys") -> list[str]:
         """Apply the prefix and `rename`. A misspelt key raises an error that names `setting`."""
@@ -281,11 +285,14 @@ class Run:
             evaluation.current = evaluation.steps[index]
             self.mark(OTHER)
 
-    def evaluation_logs(self, loop: str = "val") -> list[Logs]:
-        """Return each dataloader's logs, from one collective. With `is_trial`, return `[]`."""
+    def evaluation_logs(self, loop: str = "val", *, is_final: bool = True) -> list[Logs]:
+        """Return each dataloader's logs, from one collective. With `is_trial`, return `[]`.
+
+        Unless `is_final`, the data stays in the evaluation, and a later call includes it.
+        """
         evaluation = self._run.evaluation
         if evaluation is not None and not evaluation.is_trial:
-            return self._run.evaluation_logs(loop, evaluation)
+            return self._run.evaluation_logs(loop, evaluation, is_final=is_final)
         for step in evaluation.steps if evaluation else ():
             step.raise_bad_values()
         return []

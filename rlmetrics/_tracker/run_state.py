@@ -66,6 +66,7 @@ class RunState:
     Attributes:
         is_training: Training is under way, also while an evaluation interrupts it.
         log_dir: Where the run record goes, if anywhere.
+        trainer_dir: The framework's own folder for this run, if it has one.
         should_stop: The latest step raised an alarm that the user wants the run to end at.
         last: The latest training step.
         last_with_logprobs: The latest one that compared log-probs.
@@ -95,6 +96,7 @@ class RunState:
         self.warn_here = WarnOnce()
         self._own_specs: dict[Any, OwnValueSpec] = {}
         self.log_dir = str(settings.log_dir) if settings.log_dir else None
+        self.trainer_dir: str | None = None
         self.forget_run()
         self.training = OpenStep(self, running=not is_driven)
         self.evaluation: OpenEvaluation | None = None
@@ -193,7 +195,9 @@ class RunState:
             self._warn_of_failure("ending a step", error, is_own=not gathered)
             return {}
 
-    def evaluation_logs(self, loop: str, evaluation: OpenEvaluation) -> list[Logs]:
+    def evaluation_logs(
+        self, loop: str, evaluation: OpenEvaluation, *, is_final: bool = True
+    ) -> list[Logs]:
         """Gather all dataloaders at once. One for which nothing was recorded logs nothing."""
         steps, closed, gathered = evaluation.steps, list[RankStep](), list[Snapshot]()
         try:
@@ -208,10 +212,13 @@ class RunState:
             return [{} for _ in steps]
         rows, prefix = [], prefix_of(loop, self.settings.prefix)
         for index, (step, result) in enumerate(zip(steps, results, strict=True)):
-            step.finish()
-            self._warn_of_concerns(result)
             has_data = result.recorded or result.values["refused_calls"]
             rows.append(self.naming.logs(result.values, prefix) if has_data else {})
+            if not is_final:
+                step.put_back(closed[index], without_bad_values=False)
+                continue
+            step.finish()
+            self._warn_of_concerns(result)
             if has_data:
                 name = f"{loop} {index}" if len(steps) > 1 else loop
                 self.record.add_evaluation(name, result, self.totals)
@@ -290,7 +297,9 @@ class RunState:
         step = self._close(gathered)
         if self._diagnoses and step.evidence:
             step.remembered = self._history.add(self.totals.number, step.evidence)
-        self.record.before_step(self.log_dir, self.totals, writes=self.peers.is_first)
+        self.record.before_step(
+            self.log_dir, self.totals, writes=self.peers.is_first, trainer_dir=self.trainer_dir
+        )
         self.totals, self.last = self.totals.plus(step), step
         if self.settings.specs.mismatch.name in step.recorded:
             self.last_with_logprobs = step

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 import warnings
 from pathlib import Path
@@ -21,6 +22,7 @@ from rlmetrics._tracker.settings import Settings
 from rlmetrics.callbacks import RLMetricsCallback
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from tests.diagnosis.test_cases import simulated
+from tests.support.files import files_in
 from tests.support.fitting import fit
 from tests.support.ranks import on_ranks
 from tests.support.runs import page_of, take_steps, text_of
@@ -66,8 +68,29 @@ def test_tokens_are_kept_where_an_alarm_begins_and_within_a_size(tmp_path, monke
     assert [line["step"] for line in Record(tmp_path / "a").evidence()] == [1, 4, 8]
     monkeypatch.setattr(writer, "MAX_TOKEN_BYTES", 15_000)
     take_steps(RLTracker(log_dir=tmp_path / "b"), range(4), faulty=[1, 3])
-    (file,) = tmp_path.glob("b/rlmetrics/*.tokens.jsonl")
+    (file,) = tmp_path.glob("b/_rlmetrics/*.tokens.jsonl")
     assert 0 < file.stat().st_size <= 15_000 and len(rows_in(tmp_path / "b")) == 4
+
+
+@pytest.mark.filterwarnings("ignore:rlmetrics")
+@pytest.mark.parametrize("keep", [None, False, True])
+def test_token_ids_reach_the_disk_only_if_asked(tmp_path, keep):
+    tracker = RLTracker(log_dir=tmp_path, keep_samples=keep)
+    for step in range(6):
+        batch = simulated(seed=step)
+        batch["token_ids"] += 1_234_000
+        batch["trainer_logprobs"] = batch["trainer_logprobs"].roll(1, 1)
+        tracker.record_logprobs(**batch)
+        tracker.record_samples(["a question"], ["an answer"])
+        tracker.step()
+    assert tracker.health().findings[0].cause == "shifted"
+    assert tracker.diagnose().worst[0].token_id >= 1_234_000
+    (tmp_path / "state.json").write_text(json.dumps(tracker.state_dict()))
+    page = page_of(tmp_path)
+    assert "Step 0 Sample" in text_of(page) and "\ntrainer -" in page
+    stored = b"".join(files_in(tmp_path).values())
+    assert bool(re.search(rb"(?<![\d.])1,?234,?\d{3}(?!\d)", stored)) == bool(keep)
+    assert (b"an answer" in stored) == (keep is not False)
 
 
 @pytest.mark.parametrize("form", ["padded", "packed", "calls", "worker"])
@@ -79,7 +102,7 @@ def test_the_excerpts_are_those_of_the_four_worst_samples(tmp_path, form):
     for rank, (row, column) in enumerate(spots.items()):
         batch["trainer_logprobs"][row, column] -= 9 - rank
     batch["trainer_logprobs"][1, 200:220] -= 7  # the 16 worst tokens lie in two samples
-    batch["sample_ids"], tracker = list("abcdefgh"), RLTracker(log_dir=tmp_path)
+    batch["sample_ids"], tracker = list("abcdefgh"), RLTracker(log_dir=tmp_path, keep_samples=True)
     recorder = RLTracker() if form == "worker" else tracker
     if form == "packed":
         tensors = {

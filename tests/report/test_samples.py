@@ -81,7 +81,7 @@ def test_a_full_disk_costs_a_warning(tmp_path):
     tracker = RLTracker(log_dir=tmp_path)
     record(tracker, [0])
     tracker.step()
-    (file,) = tmp_path.glob("rlmetrics/*.samples.jsonl")
+    (file,) = tmp_path.glob("_rlmetrics/*.samples.jsonl")
     assert json.loads(file.read_text())["step"] == 0
     file.unlink()
     file.symlink_to("/dev/full")

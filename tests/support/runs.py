@@ -1,7 +1,6 @@
 """Short runs with a record, and ways to read their report."""
 
 import html
-import json
 import re
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from click.testing import CliRunner
 
 from rlmetrics import RLTracker
 from rlmetrics._cli import main
+from rlmetrics._record.reader import Record
 from tests.diagnosis.test_cases import simulated
 from tests.support.data import Clock
 
@@ -60,6 +60,5 @@ def write_fixture_run(log_dir):
 
 def kept_samples(log_dir):
     """The completions in a record, by step."""
-    files = Path(log_dir).glob("rlmetrics/*.samples.jsonl")
-    lines = [json.loads(line) for file in files for line in file.read_text().splitlines() if line]
+    lines = Record(Path(log_dir)).evidence(".samples.jsonl")
     return {line["step"]: line["samples"] for line in lines}

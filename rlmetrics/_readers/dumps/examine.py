@@ -33,7 +33,10 @@ def examine(
 
     `advance` is told how many more bytes have been read, and `notify` of lines that are left out.
     """
-    settings = Settings(prefix="", clock=_no_time, log_dir=log_dir, on_alarm="ignore")
+    # The page shows the tokens, which are the user's own files' and on the disk already.
+    settings = Settings(
+        prefix="", clock=_no_time, log_dir=log_dir, on_alarm="ignore", keep_samples=True
+    )
     run = RunState(settings)
     whole, in_steps = Snapshot(), dict[str, list[tuple[int, Finding]]]()
     steps = _steps(paths)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from rlmetrics import Finding, Health, RLTracker
-from rlmetrics.callbacks.lightning import _trainer
+from rlmetrics.callbacks.lightning import _stopping, _trainer
+from rlmetrics.callbacks.lightning._bar import Bar
 from rlmetrics.callbacks.lightning._gradients import record_gradients
 from rlmetrics.callbacks.lightning._idle import idle_tracker
 from rlmetrics.callbacks.lightning._saving import is_orderly_save, unclaimed_states
@@ -56,7 +58,7 @@ class RLMetricsCallback(_Callback):
         every_n_steps: How many steps are merged into one row for the loggers.
         grad_norm: Record the gradient norm under automatic optimization.
         prog_bar: The keys for the progress bar, by their names before `rename`. Write `val/reward`
-            for a validation key. From the first alarm on, the bar also shows the verdict.
+            for a validation key. Unless this is empty, the bar also shows the verdict.
         summary: Print tokens, times and the verdict on the first rank when the fit ends.
             `enable_progress_bar=False` also silences that.
     """
@@ -109,10 +111,10 @@ class RLMetricsCallback(_Callback):
         self._finds_replicas = is_replica is None
         settings["is_replica"] = False if is_replica is None else is_replica
         self._run = Run(loops=("val", "test"), **settings)
-        shown = self._run.logged_names(prog_bar, "prog_bar")
-        self._prog_bar = {name: name.removeprefix(prefix) for name in shown}
-        verdict = self._run.logged_names(["health_severity"]) if shown else []
-        self._verdict = dict.fromkeys(verdict, "health_severity")
+        self._bar = Bar(self._run, prog_bar)
+        self._unread: list[Any] = []  # the outputs of a batch whose end has not reached us yet
+        self._has_ended_batch = False
+        self._stopped_at: int | None = None
         self._global_step = 0
         self._next_row = 0  # on the loggers' axis
         self._has_stepped = False
@@ -165,16 +167,17 @@ class RLMetricsCallback(_Callback):
         if stage == "fit":
             self._run.reset(keep_totals=trainer.global_step > 0 or not self._has_stepped)
             self._next_row = 0
-            _trainer.wrap_saving_and_logging(trainer, saving=self._save, logging=self._log)
+            self._stopped_at = None
+            saving = partial(self._save, trainer)
+            _trainer.wrap_methods(trainer, saving=saving, logging=self._log, training=self._train)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._run.stop()
-        _trainer.unwrap_saving_and_logging(trainer)
-        self._is_evaluating_only = False
+        self._detach(trainer)
+        _stopping.release_checkpoints(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: Any) -> None:
         # The device may be broken and the other ranks gone, so only finished steps are written.
-        self.teardown(trainer, pl_module, "")
+        self._detach(trainer)
         _trainer.write(trainer, self._run.take_row(), self._next_row - 1, self._run.warn)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -200,13 +203,9 @@ class RLMetricsCallback(_Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._run.mark("other")
-        if pl_module.automatic_optimization and "loss" in self._run.settings["values"]:
-            outputs = _trainer.with_undivided_loss(trainer, outputs)
-        self._run.end_batch(outputs)
-        if not pl_module.automatic_optimization or trainer.global_step != self._global_step:
-            self._end_step(trainer)
-        self._run.mark("data")
+        if not self._has_ended_batch:
+            self._end_batch(trainer, outputs)
+        self._has_ended_batch = False
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._run.mark("other")
@@ -218,6 +217,8 @@ class RLMetricsCallback(_Callback):
         if self._run.step_is_open:  # stopped in the middle of gradient accumulation
             self._end_step(trainer)
         self._write(trainer, self._run.take_row(), self._next_row - 1)
+        if self._stopped_at not in (None, trainer.global_step):  # it went on until `min_steps`
+            self._save_stopped_state(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_quiet = trainer.progress_bar_callback is None or not self._has_stepped
@@ -253,21 +254,17 @@ class RLMetricsCallback(_Callback):
         self._run.mark("data")
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        rows = self._run.evaluation_logs("test" if trainer.testing else "val")
-        logs = {
-            name + f"/dataloader_idx_{index}" * (len(rows) > 1): value
-            for index, row in enumerate(rows)
-            for name, value in row.items()
-        }
-        _trainer.show(trainer, logs, self._prog_bar)
-        self._write(trainer, logs, _trainer.logger_step(trainer))
+        # The module's own hook comes next. It may read the values, and it may record more.
+        self._report_evaluation(trainer, is_final=not _trainer.has_own_epoch_end(trainer))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if _trainer.has_own_epoch_end(trainer):
+            self._report_evaluation(trainer, is_final=True)
         if self._run.end_evaluation():
             self._run.warn(
                 "late",
-                "values recorded in the module's epoch-end hook come after the loop's report, and "
-                "are not logged. Record them in validation_step or test_step.",
+                "values that another callback recorded at an evaluation's end came after the "
+                "loop's report, and are not logged. Record them in the module.",
             )
 
     on_test_start = on_validation_start
@@ -276,22 +273,62 @@ class RLMetricsCallback(_Callback):
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end
 
+    def _detach(self, trainer: Trainer) -> None:
+        self._run.stop()
+        _trainer.unwrap_methods(trainer)
+        self._unread, self._has_ended_batch, self._is_evaluating_only = [], False, False
+
+    def _train(self, run_batch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._unread = [run_batch(*args, **kwargs)]
+        return self._unread[0]
+
+    def _end_batch(self, trainer: Trainer, outputs: Any) -> None:
+        self._unread, self._has_ended_batch = [], True
+        is_automatic = trainer.lightning_module.automatic_optimization
+        self._run.mark("other")
+        if is_automatic and "loss" in self._run.settings["values"]:
+            outputs = _trainer.with_undivided_loss(trainer, outputs)
+        self._run.end_batch(outputs)
+        if not is_automatic or trainer.global_step != self._global_step:
+            self._end_step(trainer)
+        self._run.mark("data")
+
     def _end_step(self, trainer: Trainer) -> None:
         logs = self._run.end_step()
         self._global_step, self._has_stepped = trainer.global_step, True
         self._next_row = _trainer.logger_step(trainer) + 1
-        if any(map(logs.get, self._verdict)):  # until the first alarm, the bar keeps its room
-            self._prog_bar |= self._verdict
-        _trainer.show(trainer, logs, self._prog_bar)
+        self._show(trainer, logs)
         if self._next_row % self._every_n_steps == 0:
             self._write(trainer, self._run.take_row(), self._next_row - 1)
-        if self._run.should_stop:
-            trainer.should_stop = True
-            if self._run.settings["on_alarm"] == "stop":
-                with self._run.guard("saving a checkpoint at the alarm"):
-                    _trainer.save_at_alarm(trainer)
+        if self._run.should_stop and self._stopped_at is None:
+            trainer.should_stop, self._stopped_at = True, trainer.global_step
+            _stopping.hold_checkpoints(trainer)
+            self._save_stopped_state(trainer)
 
-    def _save(self, save_checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _save_stopped_state(self, trainer: Trainer) -> None:
+        with self._run.guard("saving the stopped state"):
+            _stopping.save_stopped_state(trainer)
+
+    def _report_evaluation(self, trainer: Trainer, *, is_final: bool) -> None:
+        rows = self._run.evaluation_logs("test" if trainer.testing else "val", is_final=is_final)
+        logs = {
+            f"{name}/dataloader_idx_{index}" if len(rows) > 1 else name: value
+            for index, row in enumerate(rows)
+            for name, value in row.items()
+        }
+        self._show(trainer, logs)
+        if is_final:
+            self._write(trainer, logs, _trainer.logger_step(trainer))
+
+    def _show(self, trainer: Trainer, logs: Mapping[str, float]) -> None:
+        _trainer.show_to_monitors(trainer, logs)
+        self._bar.show(trainer, logs)
+
+    def _save(
+        self, trainer: Trainer, save_checkpoint: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._unread and is_orderly_save():  # by a callback that is listed before this one
+            self._end_batch(trainer, self._unread[0])
         with self._run.saving(on_all_ranks=self._run.step_is_open and is_orderly_save()):
             return save_checkpoint(*args, **kwargs)
 

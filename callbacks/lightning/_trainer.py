@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-
-from rlmetrics.callbacks.lightning._progress import show_in_bar
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 Warn = Callable[[str, str], None]
 
@@ -23,17 +22,10 @@ def advance_logger_step(trainer: Any, step: int) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = max(logger_step(trainer), step)
 
 
-def show(trainer: Any, logs: Mapping[str, float], prog_bar: Mapping[str, str]) -> None:
-    """Hand values to the monitors and the progress bar. `self.log` would round them to float32."""
+def show_to_monitors(trainer: Any, logs: Mapping[str, float]) -> None:
+    """Put values in `callback_metrics`. `self.log` would round them to float32."""
     values = torch.tensor(list(logs.values()), dtype=torch.float64, device="cpu")
     trainer.callback_metrics.update(zip(logs, values.unbind(), strict=True))
-    captions = {
-        name: caption + name.removeprefix(key)
-        for key, caption in prog_bar.items()
-        for name in logs
-        if name == key or name.startswith(f"{key}/dataloader_idx_")
-    }
-    show_in_bar(trainer, {name: logs[name] for name in captions}, captions)
 
 
 def is_a(instance: Any, *names: str) -> bool:
@@ -79,30 +71,49 @@ class Wrapped:
         return self._around(self.method, *args, **kwargs)
 
 
-def wrap_saving_and_logging(
-    trainer: Any, *, saving: Callable[..., Any], logging: Callable[..., Any]
+def wrap_methods(
+    trainer: Any,
+    *,
+    saving: Callable[..., Any],
+    logging: Callable[..., Any],
+    training: Callable[..., Any],
 ) -> None:
-    """No hook says when a checkpoint, or a row of `self.log`, has been written."""
-    for (owner, name), around in zip(_writers(trainer), (saving, logging), strict=True):
+    """Wrap what no hook tells of.
+
+    That is the end of a save and of a row of `self.log`, and a batch's outputs before any other
+    callback has them.
+    """
+    arounds = (saving, logging, training, training)
+    for (owner, name), around in zip(_methods(trainer), arounds, strict=True):
         vars(owner)[name] = Wrapped(getattr(owner, name), around)
 
 
-def unwrap_saving_and_logging(trainer: Any) -> None:
-    for owner, name in _writers(trainer):
+def unwrap_methods(trainer: Any) -> None:
+    for owner, name in _methods(trainer):
         while isinstance(wrapped := getattr(owner, name), Wrapped):
             del vars(owner)[name]
             if wrapped.method != getattr(owner, name):
                 vars(owner)[name] = wrapped.method
 
 
-def _writers(trainer: Any) -> list[tuple[Any, str]]:
-    return [(trainer, "save_checkpoint"), (trainer._logger_connector, "log_metrics")]
+def _methods(trainer: Any) -> list[tuple[Any, str]]:
+    loop = trainer.fit_loop.epoch_loop
+    return [
+        (trainer, "save_checkpoint"),
+        (trainer._logger_connector, "log_metrics"),
+        (loop.automatic_optimization, "run"),
+        (loop.manual_optimization, "run"),
+    ]
 
 
-def save_at_alarm(trainer: Any) -> None:
-    """Save beside the trainer's own checkpoints, if it keeps any. All ranks call this."""
-    if folder := getattr(trainer.checkpoint_callback, "dirpath", None):
-        trainer.save_checkpoint(f"{folder}/alarm-step={trainer.global_step}.ckpt")
+def has_own_epoch_end(trainer: Any) -> bool:
+    """Whether the module has a hook for the end of the running evaluation, as on every rank."""
+    hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
+    return bool(is_overridden(hook, trainer.lightning_module, _base_of(trainer.lightning_module)))
+
+
+def _base_of(module: Any) -> Any:
+    return [kind for kind in type(module).__mro__ if kind.__name__ == "LightningModule"][-1]
 
 
 def is_replica(trainer: Any) -> bool:

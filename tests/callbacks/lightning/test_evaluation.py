@@ -1,9 +1,10 @@
 import pytest
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import Callback, EarlyStopping
 from lightning.pytorch.utilities import CombinedLoader
 
 from rlmetrics.callbacks import RLMetricsCallback, get_tracker
 from tests.support.fitting import Scripted, fit, loader, make_trainer, tokens
+from tests.support.ranks import on_ranks
 
 
 def test_validation_logs_once_per_loop_and_leaves_training_alone():
@@ -52,12 +53,43 @@ def test_prefixes_and_renames_in_every_loop():
     assert "save_checkpoint" not in vars(trainer)
 
 
-def test_a_loop_with_nothing_to_record_logs_nothing_and_a_late_record_is_warned_of():
-    class Module(Scripted):
-        def on_validation_epoch_end(self):
-            get_tracker(self).record_rewards([1.0])
+class Summing(Scripted):
+    def on_validation_epoch_end(self):
+        self.seen = self.trainer.callback_metrics.get(f"{self.loop}/total_num_tokens")
+        get_tracker(self).record_tokens(**tokens(100))
+        get_tracker(self).record_rewards([0.25])
 
-    trainer = make_trainer()
+    on_test_epoch_end = on_validation_epoch_end
+
+
+def _with_own_epoch_end(rank, size, loop):
+    module, settings = Summing(), {"devices": size, "strategy": "ddp" if size > 1 else "auto"}
+    module.loop = loop
+    trainer = make_trainer(num_sanity_val_steps=1, **settings)
+    if loop == "val":
+        trainer.fit(module, loader([7]), loader([1, 2]))
+    else:
+        trainer.test(module, loader([1, 2]), verbose=False)
+    names = ("total_num_tokens", "reward")
+    return module.seen, *(trainer.logger.column(f"{loop}/{name}") for name in names)
+
+
+@pytest.mark.filterwarnings("error:rlmetrics")
+@pytest.mark.parametrize("loop", ["val", "test"])
+def test_the_modules_epoch_end_hook_reads_the_values_and_adds_its_own(loop):
+    assert _with_own_epoch_end(0, 1, loop) == (3, [103], [0.25])
+
+
+def test_the_epoch_end_hooks_of_all_ranks_count_once():
+    assert on_ranks(2, _with_own_epoch_end, "val")[0] == (6, [206], [0.25])
+
+
+def test_a_loop_with_nothing_to_record_logs_nothing_and_a_late_record_is_warned_of():
+    class Late(Callback):
+        def on_validation_epoch_end(self, trainer, module):
+            get_tracker(module).record_rewards([1.0])
+
+    trainer = make_trainer(RLMetricsCallback(), Late())
     with pytest.warns(UserWarning, match="after the loop's report"):
-        trainer.validate(Module(lambda *_: None), loader([1]), verbose=False)
+        trainer.validate(Scripted(lambda *_: None), loader([1]), verbose=False)
     assert trainer.logger.rows == []

@@ -49,6 +49,19 @@ def test_totals_and_the_axis_go_on(tmp_path, every, val):
     assert set(logger.column("train/throughput")) == {10}
 
 
+@pytest.mark.parametrize("updates", [None, 1], ids=["automatic", "manual"])
+def test_a_callback_that_is_listed_first_saves_the_batch_that_has_ended(tmp_path, updates):
+    class Saver(Callback):
+        def on_train_batch_end(self, trainer, *args):
+            trainer.save_checkpoint(tmp_path / f"{trainer.global_step}.ckpt")
+
+    first = fit([10] * 3, Saver(), RLMetricsCallback(), module=Scripted(updates=updates))
+    assert first.logger.column(CUMULATIVE) == [10, 20, 30]
+    options = {"module": Scripted(updates=updates), "ckpt_path": tmp_path / "2.ckpt"}
+    logger = fit([10] * 3, **options).logger
+    assert (logger.steps(CUMULATIVE), logger.column(CUMULATIVE)) == ([2], [30])
+
+
 def test_a_checkpoint_from_before_the_callback_was_added(tmp_path):
     checkpointed([10] * 2, Callback(), tmp_path, None)
     logger = resume(tmp_path / "step=2.ckpt", [10] * 2, max_epochs=2)

@@ -39,7 +39,7 @@ def test_large_counts_reach_loggers_monitors_and_the_progress_bar_unchanged():
     trainer = fit([16_777_217], RLMetricsCallback(prog_bar=["total_num_tokens"]))
     assert trainer.logger.column(TOTAL) == [16_777_217]
     assert trainer.callback_metrics[TOTAL].item() == 16_777_217
-    assert trainer.progress_bar_metrics == {TOTAL: 16_777_217}
+    assert trainer.progress_bar_metrics == {"health": "ok", "total_num_tokens": 16_777_217}
 
 
 def test_accumulation_with_a_short_last_window():

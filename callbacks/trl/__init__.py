@@ -4,7 +4,8 @@ It is a mixin, because a `TrainerCallback` sees no tensors and cannot add keys t
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -12,11 +13,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlmetrics import Health, RLTracker
+from rlmetrics.callbacks._stops import tell_where, unused_name
 from rlmetrics.callbacks.trl._columns import Columns
+from rlmetrics.callbacks.trl._hub import hide_text
 from rlmetrics.callbacks.trl._parts import part_names
 from rlmetrics.extend import Run
 
 try:
+    from accelerate.utils import broadcast_object_list
     from transformers import TrainerCallback
 
     from rlmetrics.callbacks.trl._hooks import check_attributes, check_hooks, check_order, stop_ids
@@ -80,10 +84,11 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         self._rl_unscored_batches = 0
         self._rl_scores: list[_Scores] | None = None
         self._rl_sampler_logprobs: list[list[float]] | None = None
+        self._rl_stop_folder: str | None = None  # while the stopped state is being saved
         super().__init__(*args, **kwargs)
         check_attributes(self)
         self._rl_run.configure(ranks=self.accelerator.num_processes)
-        self.add_callback(_StepEvents(self._rl_run))
+        self.add_callback(_StepEvents(self._rl_run, self._rl_save_stopped_state))
 
     @property
     def rl_tracker(self) -> RLTracker:
@@ -123,6 +128,24 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         if scores:
             self._rl_compare(scores[0], inputs, by)
         return loss
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_world_process_zero():
+            hide_text(self.args.output_dir)
+        return super().push_to_hub(*args, **kwargs)
+
+    def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self._rl_stop_folder is not None or not self.is_world_process_zero():
+            return
+        try:
+            hide_text(self.args.output_dir)
+        except OSError as error:
+            self._rl_run.warn("hub", f"a push is left out, since it would upload text: {error}")
+            return
+        super()._push_from_checkpoint(*args, **kwargs)
+
+    def _get_output_dir(self, *args: Any, **kwargs: Any) -> Any:
+        return self._rl_stop_folder or super()._get_output_dir(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         self.state.stateful_callbacks[_STATE_KEY] = self._rl_run.state_dict()
@@ -211,6 +234,19 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
     def _rl_is_training(self) -> bool:
         return bool(self.model.training) and not self._rl_evaluating
 
+    def _rl_save_stopped_state(self) -> None:
+        """Save in a folder that neither the rotation, a resume nor a push looks into."""
+        trial, step = getattr(self, "_trial", None), self.state.global_step
+        name = os.path.join(self._get_output_dir(trial=trial), f"_alarm-step-{step}")
+        (folder,) = broadcast_object_list([unused_name(name, os.path.exists)])
+        self._rl_stop_folder = folder
+        try:
+            self._save_checkpoint(self.model_wrapped, trial)
+        finally:
+            self._rl_stop_folder = None
+        if self.is_world_process_zero():
+            tell_where(os.path.join(folder, f"checkpoint-{step}"))
+
     def _rl_show_verdict(self) -> None:
         for callback in self.callback_handler.callbacks:
             if (bar := getattr(callback, "training_bar", None)) is not None:
@@ -287,8 +323,9 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
 class _StepEvents(TrainerCallback):
     """Follows the Trainer's optimizer steps."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, save_stopped_state: Callable[[], None]) -> None:
+        self._run, self._save_stopped_state = run, save_stopped_state
+        self._save_total_limit: int | None = None  # the user's, while a stop has lifted it
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._run.reset()
@@ -304,11 +341,23 @@ class _StepEvents(TrainerCallback):
         self._run.end_step()
         if self._run.should_stop:
             control.should_training_stop = control.should_log = True
-            saves_any = args.save_strategy != "no"
-            control.should_save |= saves_any and self._run.settings["on_alarm"] == "stop"
+            control.should_save = control.should_evaluate = False  # a best evaluation saves too
         self._run.mark("data")
 
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """It follows a stop at once, and the step's row is logged by then."""
+        if not self._run.should_stop:
+            return
+        control.should_save = control.should_evaluate = False
+        if args.save_strategy != "no":
+            with self._run.guard("saving the stopped state"):
+                self._save_stopped_state()
+        # With a limit of 1, the Trainer would end by deleting all checkpoints but the best.
+        self._save_total_limit, args.save_total_limit = args.save_total_limit, None
+
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._run.should_stop:
+            args.save_total_limit = self._save_total_limit
         self._run.stop()
         if state.is_world_process_zero and not args.disable_tqdm:
             with self._run.guard("printing the summary"):

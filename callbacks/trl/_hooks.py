@@ -12,7 +12,9 @@ import trl
 _HOOKS = {
     "log": ("logs",),
     "evaluate": (),
-    "_save_checkpoint": (),
+    "_save_checkpoint": ("model", "trial"),
+    "_get_output_dir": ("trial",),
+    "_push_from_checkpoint": (),
     "_set_signature_columns_if_needed": (),
     "_generate": ("prompts",),
     "_generate_and_score_completions": ("inputs",),

@@ -24,7 +24,7 @@ def test_grpo_stops_at_a_constant_reward_with_a_checkpoint(model, capsys):
     trainer = make(model, rewards=[constant], settings=settings, num_generations=2, **config)
     with pytest.warns(UserWarning, match="no_signal"):
         trainer.train()
-    assert trainer.state.global_step == 5 and Path("out/checkpoint-5").is_dir()
+    assert trainer.state.global_step == 5 and Path("out/_alarm-step-5/checkpoint-5").is_dir()
     assert rlmetrics.check("out") == trainer.health()
     assert rlmetrics.check(trainer.state.log_history).findings == ()  # too few rows without groups
 

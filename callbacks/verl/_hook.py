@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import inspect
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -86,14 +87,14 @@ def _fit(verls: Callable[..., Any], self: Any, agent_loop_manager: Any) -> Any:
 
 
 def _step(verls: Callable[..., Any], self: Any, metrics: Any, timing_raw: Any) -> Any:
+    began = time.perf_counter()
     batch = verls(self, metrics, timing_raw)
-    _run_of(self).after_training(self, batch, metrics)
+    _run_of(self).after_training(self, batch, metrics, began)
     return batch
 
 
 def _save_checkpoint(verls: Callable[..., Any], self: Any) -> Any:
-    _run_of(self).before_saving(self)
-    return verls(self)
+    return _run_of(self).save_checkpoint(self, lambda: verls(self))
 
 
 def _validate(verls: Callable[..., Any], self: Any) -> Any:

@@ -2,13 +2,15 @@
 
 import json
 import pkgutil
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rlmetrics.callbacks.verl._rollout import DEFAULT_AXIS, PREFIX, from_queue
 from rlmetrics.callbacks.verl._step import record_rollout, record_samples, times_of
+from rlmetrics.callbacks.verl._stopping import free_the_gpus, saving_aside
 from rlmetrics.extend import Run
 
 _STATE_FILE = "rlmetrics.json"
@@ -25,7 +27,10 @@ class _Step:
     number: int
     batch: Any
     metrics: Mapping[str, Any]
+    began: float = 0.0
     is_read: bool = False
+    is_saved: bool = False
+    counted: dict[str, float] = field(default_factory=dict)  # verl's timers when it ended
     logs: dict[str, Any] | None = None  # once it has ended
 
 
@@ -35,6 +40,8 @@ class VerlRun:
     In a step, verl trains, saves, syncs the weights, validates, and only then computes its metrics.
     We read the batch before it saves and end the step before it validates, so that a job that is
     killed in between has that step in its checkpoint. Whatever goes wrong is only warned of.
+
+    If an alarm can stop the job, the step ends before verl's save, which deletes older checkpoints.
     """
 
     def __init__(self, config: Any) -> None:
@@ -56,7 +63,7 @@ class VerlRun:
         self._config, self._has_started = config, False
         self._step: _Step | None = None
         self._steps = 0  # that the totals hold
-        self._validation_seconds = 0.0  # since the last step ended
+        self._uncounted: dict[str, float] = {}  # what verl timed after the last step had ended
         # A run that is given `by` looks for it in `end_batch`'s dict. This one only checks it.
         self._by = Run(by=[by] if isinstance(by, str) else by or ()).settings["by"]
         self._run = Run(**{"prefix": PREFIX, **given})
@@ -69,7 +76,7 @@ class VerlRun:
         run = self._run
         with run.guard("starting"):
             report = f" For its report, run: rlmetrics report {self._log_dir}"
-            print("rlmetrics is on." + report * bool(self._log_dir), flush=True)
+            print("rlmetrics is on." + (report if self._log_dir else ""), flush=True)
             step = trainer.global_steps
             self._start(trainer, step)
             if step and not self._state_to_resume(step).exists():
@@ -79,14 +86,26 @@ class VerlRun:
                     "the health checks start anew.",
                 )
 
-    def after_training(self, trainer: Any, batch: Any, metrics: Mapping[str, Any]) -> None:
-        self._step = _Step(trainer.global_steps, batch, metrics)
+    def after_training(
+        self, trainer: Any, batch: Any, metrics: Mapping[str, Any], began: float
+    ) -> None:
+        self._step = _Step(trainer.global_steps, batch, metrics, began)
 
-    def before_saving(self, trainer: Any) -> None:
-        """Write first: verl marks its checkpoint as complete, and hands it to a callback."""
-        if self._step is not None:
-            self._read(trainer, self._step)
-        self._save(trainer.global_steps)
+    def save_checkpoint(self, trainer: Any, verls: Callable[[], Any]) -> Any:
+        """Add the totals to verl's save. The save of a stopped job goes beside the others."""
+        if (step := self._step) is not None:
+            self._read(trainer, step)
+            if step.logs is None and self._run.settings["on_alarm"] == "stop":
+                so_far = {"step": time.perf_counter() - step.began}
+                self._end(trainer, step, trainer.timing_raw | so_far)
+            step.is_saved = True
+        if not self._run.should_stop:
+            self._save(trainer)  # first: verl marks its checkpoint as complete, and hands it on
+            return verls()
+        with self._run.guard("saving the stopped state"), saving_aside(trainer):
+            self._save(trainer)
+            verls()
+        return None
 
     def before_validation(self, trainer: Any) -> None:
         timers = getattr(trainer, "timing_raw", {})
@@ -108,14 +127,15 @@ class VerlRun:
             step = _Step(number, batch, metrics)
         if step.logs is None:
             self._end(trainer, step, timers)
-        else:
-            self._validation_seconds = timers.get("testing", 0.0)
+        with self._run.guard("reading verl's timers"):
+            later = {name: x - step.counted.get(name, 0.0) for name, x in timers.items()}
+            self._uncounted = {name: x for name, x in later.items() if x}
         self._step = None
         if self._run.should_stop:
             trainer.total_training_steps = number
-            with self._run.guard("saving a checkpoint before the stop"):
-                if self._config.trainer.save_freq > 0 and "save_checkpoint" not in timers:
-                    _free_the_gpus(trainer)
+            if self._config.trainer.save_freq > 0 and not step.is_saved:
+                with self._run.guard("saving the stopped state"):
+                    free_the_gpus(trainer)
                     save_checkpoint()
         return step.logs or {}
 
@@ -156,18 +176,20 @@ class VerlRun:
         self._read(trainer, step)
         run, times = self._run, {}
         with run.guard("reading verl's timers"):
-            times = times_of(timers, waits_for_rollouts=trainer.trainer_mode != "sync")
-            times["paused"] += self._validation_seconds
-        self._validation_seconds = 0.0
+            whole = dict(timers)
+            for name, seconds in self._uncounted.items():
+                whole[name] = whole.get(name, 0.0) + seconds
+            times = times_of(whole, waits_for_rollouts=trainer.trainer_mode != "sync")
+        step.counted, self._uncounted = dict(timers), {}
         run.add_for_health({ours: step.metrics.get(name) for name, ours in _CHECKED.items()})
         step.logs = run.end_step(number=step.number, **times)
         run.take_row()  # verl logs every step, so no row of several may build up
         if "save_checkpoint" in timers:  # now with the step's times, slices and verdict too
-            self._save(step.number)
+            self._save(trainer)
 
-    def _save(self, step: int) -> None:
+    def _save(self, trainer: Any) -> None:
         with self._run.guard("saving the totals in verl's checkpoint"):
-            path = self._checkpoint(step) / _STATE_FILE
+            path = _checkpoint(trainer.config, trainer.global_steps) / _STATE_FILE
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = path.with_suffix(".tmp")
             draft.write_text(json.dumps(self._run.state_dict() | {"steps": self._steps}))
@@ -183,16 +205,10 @@ class VerlRun:
 
     def _state_to_resume(self, step: int) -> Path:
         config = self._config.trainer
-        is_named = config.resume_mode == "resume_path"
-        return (Path(config.resume_from_path) if is_named else self._checkpoint(step)) / _STATE_FILE
-
-    def _checkpoint(self, step: int) -> Path:
-        return Path(self._config.trainer.default_local_dir, f"global_step_{step}")
+        if config.resume_mode == "resume_path":
+            return Path(config.resume_from_path, _STATE_FILE)
+        return _checkpoint(self._config, step) / _STATE_FILE
 
 
-def _free_the_gpus(trainer: Any) -> None:
-    """verl saves while the engines on the trainer's GPUs sleep. By now it has woken them."""
-    if not hasattr(trainer, "switch_to_trainer"):
-        trainer.on_sample_end()
-    elif trainer.current_mode.name == "ROLLOUT":  # `separate_async` has lent them out
-        trainer.switch_to_trainer()
+def _checkpoint(config: Any, step: int) -> Path:
+    return Path(config.trainer.default_local_dir, f"global_step_{step}")

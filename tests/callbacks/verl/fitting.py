@@ -16,6 +16,7 @@ from torch.distributions import Categorical
 from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopOutput
 from verl.trainer.ppo.v1 import trainer_base
 from verl.trainer.ppo.v1.trainer_separate_async import HybridEngineMode
+from verl.utils.checkpoint.checkpoint_manager import BaseCheckpointManager
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 from tests.callbacks.verl.job import LONGEST, make_trainer, put_per_token
@@ -107,6 +108,8 @@ class Job:
         self.trainer = trainer = make_trainer(*SETTINGS, *extra, *overrides, mode=mode)
         self.kill, self.faults, self.events = kill, faults or {}, []
         self.trained = {}
+        with mock.patch.multiple(torch.distributed, get_rank=lambda: 0, get_world_size=lambda: 1):
+            self.rotation = BaseCheckpointManager(model=None, optimizer=None)
         self.is_awake, self._dispatch_info = False, {"actor": list(range(5))}  # so, fillers
         trainer.tokenizer = SimpleNamespace(eos_token_id=0, pad_token_id=0, decode=decode)
         trainer.reward_loop_manager = SimpleNamespace(reward_loop_worker_handles=[])
@@ -188,11 +191,13 @@ class Job:
     def save_checkpoint(self, path, remote_path, step, max_ckpt_to_keep):
         """The weights are the list of rows that they were trained on."""
         self.note("save while the engines are awake" if self.is_awake else "save")
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(json.dumps(self.trained))
+        self.rotation.ensure_checkpoint_capacity(max_ckpt_to_keep)  # as verl's FSDP workers do
+        Path(path).mkdir(parents=True, exist_ok=True)
+        Path(path, "weights").write_text(json.dumps(self.trained))
+        self.rotation.register_checkpoint(path, max_ckpt_to_keep)
 
     def load_checkpoint(self, local_path, del_local_after_load):
-        self.trained = json.loads(Path(local_path).read_text())
+        self.trained = json.loads(Path(local_path, "weights").read_text())
 
     def update_weights(self, step):
         self.note("sync")

@@ -3,6 +3,7 @@
 import json
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import transfer_queue
@@ -10,6 +11,7 @@ import transfer_queue
 import rlmetrics
 from rlmetrics._record.reader import Record
 from tests.callbacks.verl.fitting import VALIDATION_SECONDS, Job, Killed, decode, dict_queue
+from tests.support.files import files_in
 from tests.support.ranks import ROOT, started
 
 pytestmark = pytest.mark.filterwarnings("error:rlmetrics", "ignore:Disabled critic")
@@ -166,42 +168,90 @@ def test_a_batch_that_we_cannot_fetch_costs_a_warning(monkeypatch):
     assert sum("rlmetrics" in str(each.message) for each in caught) == 1
 
 
+def checkpoints():
+    """verl's own files, without the record and the stopped states."""
+    files = files_in("checkpoints").items()
+    return {name: x for name, x in files if name.startswith(("global_step_", "latest_"))}
+
+
 @pytest.mark.parametrize(
-    ("setting", "fault", "mode", "step", "test_freq"),
+    ("mode", "step", "setting"),
     [
-        *(("on_alarm", "loss", mode, 3, 3) for mode in MODES),
-        ("on_alarm", "loss", "sync", 4, 2),  # verl saves this step by itself
-        ("on_mismatch", "temperature", "sync", 3, 2),
-        ("on_mismatch", "temperature", "sync", 4, 2),
+        *((mode, 3, "trainer.test_freq=3") for mode in MODES),
+        ("separate_async", 4, "trainer.test_freq=2"),  # verl saves this step by itself
+        ("sync", 4, "trainer.test_freq=3"),
+        ("sync", 3, "trainer.total_training_steps=3"),
+        ("sync", 4, "+trainer.remove_previous_ckpt_in_save=True"),
     ],
 )
-def test_a_stop_saves_one_checkpoint_to_resume_from(setting, fault, mode, step, test_freq, capsys):
-    overrides = f"+rlmetrics.{setting}=stop", f"trainer.test_freq={test_freq}"
-    with pytest.warns(UserWarning, match=f'Training stops, as {setting}="stop" asks'):
-        job, logs = fit(*overrides, mode=mode, faults={fault: step})
+def test_the_last_good_checkpoint_survives_two_stops(mode, step, setting, capsys, caplog):
+    overrides = "+rlmetrics.on_alarm=stop", "trainer.max_actor_ckpt_to_keep=1", setting
+    job, seen = Job(*overrides, mode=mode, faults={"loss": step}), []
+    job.trainer.checkpoint_callback = mock.Mock(on_save=lambda **_: seen.append(checkpoints()))
+    with dict_queue(), pytest.warns(UserWarning, match='Training stops, as on_alarm="stop" asks'):
+        logs = job.fit()
     assert_counted(job, logs, capsys.readouterr().out, steps=step)
-    assert saves_of(job) == [("save", 2), ("save", step)] and totals_at(step) == job.count()
-    job, logs = fit(*overrides, mode=mode)
+    assert saves_of(job) == [("save", 2), ("save", step)]
+    (good,), left = seen, checkpoints()
+    assert "global_step_2/actor/weights" in good and left == good
+    assert left["latest_checkpointed_iteration.txt"] == b"2"
+    stopped = f"checkpoints/alarm-step-{step}/global_step_{step}"
+    assert stopped in caplog.text
+    state = files_in(stopped)
+
+    with pytest.warns(UserWarning, match="Training stops"):
+        _, logs = fit(*overrides, mode=mode, faults={"loss": step})
+    assert list(logs) == list(range(3, step + 1))
+    assert checkpoints() == good and files_in(stopped) == state
+    assert Path(f"checkpoints/alarm-step-{step}-v1/global_step_{step}/data.pt").exists()
+
+    capsys.readouterr()
+    named = "trainer.resume_mode=resume_path", f"trainer.resume_from_path={stopped}"
+    job, logs = fit(*overrides, *named, "trainer.total_training_steps=5", mode=mode)
     assert min(logs) == step + 1
     assert_counted(job, logs, capsys.readouterr().out)
+
+
+def test_a_job_that_may_stop_rotates_as_usual_and_counts_all_of_verls_time():
+    job, logs = fit("+rlmetrics.on_alarm=stop", "trainer.max_actor_ckpt_to_keep=1")
+    assert [path.parent.name for path in Path().glob("*/*/actor")] == ["global_step_5"]
+    assert [totals_at(step) for step in (2, 4, 5)] == [job.count(step) for step in (2, 4, 5)]
+
+    def total(*keys):
+        return sum(logs[step].get(key, 0) for step in (1, 2, 3) for key in keys)
+
+    paused = total("timing_s/save_checkpoint", "timing_s/testing")
+    assert total("rlmetrics/time/paused") == pytest.approx(paused)
+    assert total("rlmetrics/time/weight_sync") == pytest.approx(total("timing_s/update_weights"))
+    active = total("timing_s/step") - total("timing_s/save_checkpoint")
+    assert total("rlmetrics/step_time") == pytest.approx(active)
+
+
+def test_a_job_that_may_stop_keeps_the_row_of_a_step_that_is_killed_after_its_save():
+    with pytest.raises(Killed):
+        fit("+rlmetrics.on_alarm=stop", kill=("sync", 2))
+    fit("+rlmetrics.on_alarm=stop")
+    assert recorded_steps() == [1, 2, 3, 4, 5]
 
 
 def test_a_stop_saves_nothing_if_verl_is_told_not_to():
     with pytest.warns(UserWarning, match="Training stops"):
         job, logs = fit("+rlmetrics.on_alarm=stop", "trainer.save_freq=-1", faults={"loss": 3})
-    assert max(logs) == 3 and not saves_of(job) and not list(Path().glob("*/global_step_*"))
+    assert max(logs) == 3 and not saves_of(job) and not list(Path().rglob("global_step_*"))
 
 
-def test_a_stop_whose_checkpoint_fails_warns_and_stops():
-    Path("checkpoints/global_step_3/actor").mkdir(parents=True)
-    with pytest.warns(UserWarning, match="Training stops|before the stop") as caught:
-        _, logs = fit("+rlmetrics.on_alarm=stop", faults={"loss": 3})
-    assert max(logs) == 3 and any("before the stop" in str(each.message) for each in caught)
+@pytest.mark.parametrize("step", [3, 4])
+def test_a_stop_whose_checkpoint_fails_warns_and_stops(step):
+    Path("checkpoints").mkdir()
+    Path(f"checkpoints/alarm-step-{step}").symlink_to("nowhere")
+    with pytest.warns(UserWarning, match="Training stops|saving the") as caught:
+        _, logs = fit("+rlmetrics.on_alarm=stop", faults={"loss": step})
+    assert max(logs) == step and any("the stopped state" in str(each.message) for each in caught)
+    assert checkpoints()["latest_checkpointed_iteration.txt"] == b"2"
 
 
 def kept_samples():
-    files = Path("checkpoints").glob("rlmetrics/*.samples.jsonl")
-    lines = [json.loads(line) for file in files for line in file.read_text().splitlines() if line]
+    lines = Record(Path("checkpoints")).evidence(".samples.jsonl")
     return {line["step"]: line["samples"] for line in lines}
 
 

@@ -10,7 +10,7 @@ _SHORT = {
     "js_divergence_error": "js",
     "health_severity": "health",
 }
-_SEVERITIES = {0: "ok", 1: "warning", 2: "error"}
+_SEVERITIES: dict[float, str] = {0: "ok", 1: "warning", 2: "error"}
 
 
 class Bar:
@@ -31,9 +31,8 @@ class Bar:
                 caption = short + name.removeprefix(key).replace("dataloader_idx_", "")
                 if caption in bar and bar[caption] != self._shown.get(caption):
                     caption = name
-                value: float | str = float(logs[name])
-                if name in self._verdict:
-                    value = _SEVERITIES.get(value, value)  # type: ignore[arg-type]
+                number = float(logs[name])
+                value = _SEVERITIES.get(number, number) if name in self._verdict else number
                 bar[caption] = self._shown[caption] = value
 
 

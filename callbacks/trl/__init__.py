@@ -20,7 +20,6 @@ from rlmetrics.callbacks.trl._parts import part_names
 from rlmetrics.extend import Run
 
 try:
-    from accelerate.utils import broadcast_object_list
     from transformers import TrainerCallback
 
     from rlmetrics.callbacks.trl._hooks import check_attributes, check_hooks, check_order, stop_ids
@@ -238,8 +237,10 @@ class RLMetricsMixin(_Trainer):  # type: ignore[misc]
         """Save in a folder that neither the rotation, a resume nor a push looks into."""
         trial, step = getattr(self, "_trial", None), self.state.global_step
         name = os.path.join(self._get_output_dir(trial=trial), f"_alarm-step-{step}")
-        (folder,) = broadcast_object_list([unused_name(name, os.path.exists)])
-        self._rl_stop_folder = folder
+        names = [unused_name(name, os.path.exists)]
+        if self.accelerator.num_processes > 1:
+            torch.distributed.broadcast_object_list(names)
+        self._rl_stop_folder = folder = names[0]
         try:
             self._save_checkpoint(self.model_wrapped, trial)
         finally:

@@ -5,6 +5,7 @@ import resource
 from pathlib import Path
 
 import pytest
+import torch
 
 from rlmetrics import RLTracker
 from tests.diagnosis.test_cases import simulated
@@ -50,6 +51,15 @@ def test_a_page_is_written_and_replaced_whole(write, name):
         assert reader.read() == "<!DOCTYPE html>earlier"
     assert Path(name).read_text().rstrip().endswith("</html>")
     assert Path(name).stat().st_mode & 0o777 == 0o640
+
+
+def test_the_page_of_the_users_own_dump_shows_its_tokens():
+    batch = simulated()
+    batch["trainer_logprobs"] = batch["trainer_logprobs"].roll(1, 1)
+    batch["token_ids"] += 1_234_000
+    torch.save(batch, "dump.pt")
+    assert command("diagnose", "dump.pt", "-o", "page.html").exit_code == 1
+    assert ", token 1234" in Path("page.html").read_text()
 
 
 def test_a_write_that_fails_leaves_the_earlier_page(write):

@@ -1,5 +1,6 @@
 """What `on_alarm="stop"` leaves of the Trainer's checkpoints."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import rlmetrics
 from tests.callbacks.trl.test_mixin import make, model
 from tests.support.files import files_in
+from tests.support.ranks import on_ranks
 
 transformers = pytest.importorskip("transformers")
 __all__ = ["model"]
@@ -81,6 +83,18 @@ def test_a_resume_takes_the_good_checkpoint_unless_the_stopped_state_is_named(mo
     assert list(checkpoints()) == ["checkpoint-8"] and files_in("out/_alarm-step-6") == stopped
     assert named.rl_tracker.state_dict()["steps"] == 8
     assert [row["step"] for row in rlmetrics.load_run("out")] == list(range(8))
+
+
+def _stop_on_a_rank(rank, size, model, folder):
+    os.chdir(folder)
+    trainer_of(model, breaks_at=2, save_strategy="steps", save_steps=1).train()
+
+
+def test_two_ranks_save_one_stopped_state(model, tmp_path):
+    on_ranks(2, _stop_on_a_rank, model, tmp_path)
+    good, stopped = checkpoints(), files_in("out/_alarm-step-2/checkpoint-2")
+    assert list(good) == ["checkpoint-1"] and stopped.keys() == good["checkpoint-1"].keys()
+    assert "rng_state_1.pth" in stopped
 
 
 def test_a_trainer_that_keeps_no_checkpoints_gets_none(model):

@@ -60,6 +60,7 @@ class RunState:
     Attributes:
         is_training: Training is under way, also while an evaluation interrupts it.
         log_dir: Where the run record goes, if anywhere.
+        trainer_dir: The framework's own folder for this run, if it has one.
         stopped_by: The error of the latest step, if the user wants the run to end at it.
         last: The latest training step.
         last_with_logprobs: The latest one that compared log-probs.
@@ -88,6 +89,7 @@ class RunState:
         self.warn_here = WarnOnce()
         self._own_specs: dict[Any, OwnValueSpec] = {}
         self.log_dir = str(settings.log_dir) if settings.log_dir else None
+        self.trainer_dir: str | None = None
         self.forget_run()
         self.training = OpenStep(self, running=not is_driven)
         self.evaluation: OpenEvaluation | None = None
@@ -190,7 +192,9 @@ class RunState:
             self._warn_of_failure("ending a step", error, is_own=not gathered)
             return {}
 
-    def evaluation_logs(self, loop: str, evaluation: OpenEvaluation) -> list[Logs]:
+    def evaluation_logs(
+        self, loop: str, evaluation: OpenEvaluation, *, is_final: bool = True
+    ) -> list[Logs]:
         """Gather all dataloaders at once. One for which nothing was recorded logs nothing."""
         steps, closed, gathered = evaluation.steps, list[RankStep](), list[Snapshot]()
         names = [f"{loop} {index}" for index in range(len(steps))] if len(steps) > 1 else [loop]
@@ -205,15 +209,18 @@ class RunState:
             self._warn_of_failure("ending an evaluation", error, is_own=not gathered)
             return [{} for _ in steps]
         rows, prefix = [], prefix_of(loop, self.settings.prefix)
-        for name, step, result in zip(names, steps, results, strict=True):
-            step.finish()
-            self._remember_keys(name, result)
-            self._warn_of_concerns(result)
+        for index, (name, step, result) in enumerate(zip(names, steps, results, strict=True)):
             has_data = result.recorded or result.values["refused_calls"]
             users = result.history.claims(result.users_values)
             rows.append(
                 self.naming.logs(result.values, prefix, users, self.warn) if has_data else {}
             )
+            if not is_final:
+                step.put_back(closed[index], without_bad_values=False)
+                continue
+            step.finish()
+            self._remember_keys(name, result)
+            self._warn_of_concerns(result)
             if has_data:
                 self.record.add_evaluation(name, result, self.totals)
         return rows
@@ -292,7 +299,9 @@ class RunState:
         step = self._close(gathered, "train")
         if self.settings.diagnose and step.evidence:
             step.remembered = self._history.add(self.totals.number, step.evidence)
-        self.record.before_step(self.log_dir, self.totals, writes=self.peers.is_first)
+        self.record.before_step(
+            self.log_dir, self.totals, writes=self.peers.is_first, trainer_dir=self.trainer_dir
+        )
         self.totals, self.last = self.totals.plus(step), step
         if self.settings.specs.mismatch.name in step.recorded:
             self.last_with_logprobs = step

@@ -35,7 +35,10 @@ def examine(
 
     `advance` is told how many more bytes have been read, and `notify` of lines that are left out.
     """
-    settings = Settings(prefix="", clock=_no_time, log_dir=log_dir, on_alarm="ignore")
+    # The page shows the tokens, which are the user's own files' and on the disk already.
+    settings = Settings(
+        prefix="", clock=_no_time, log_dir=log_dir, on_alarm="ignore", keep_samples=True
+    )
     run = RunState(settings)
     run.monitor = Monitor(diagnosed_rows=1)  # there may be no other step to confirm a fault
     whole, faults = Snapshot(), Counter[str]()

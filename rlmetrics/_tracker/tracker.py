@@ -73,11 +73,12 @@ class RLTracker(Recording):
             `{"train/reward": "critic/score"}` replaces the whole name. `None` drops a key. A new
             name hides a built-in key of that name, with one warning if that key has data.
         max_slices: How many values of an axis in `by` get keys. Later ones are pooled as `other`.
-        log_dir: The run record goes into its subfolder `rlmetrics`. The record holds some token
-            ids, and so training text. By default, a tracker writes no record, and an adapter uses
-            the trainer's folder. `False` turns the record off.
-        keep_samples: `True` makes the adapters keep a few completions for the report. With `None`,
-            only your own calls of `record_samples` keep any. `False` keeps none at all.
+        log_dir: The run record goes into its subfolder `rlmetrics`, and any text into `_rlmetrics`.
+            By default, a tracker writes no record, and an adapter uses the trainer's folder.
+            `False` turns the record off.
+        keep_samples: `True` keeps the ids of the tokens with the largest gaps, and makes the
+            adapters keep a few completions for the report. With `None`, only your own calls of
+            `record_samples` keep any text. `False` keeps none at all.
         on_bad_input: `"raise"`, or `"warn"` to leave the call out and count it in `refused_calls`.
             By default, a tracker raises and an adapter warns.
         pass_k: The values of k for pass@k: at most 1,024 of them, each up to 2^20.

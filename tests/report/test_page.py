@@ -64,7 +64,7 @@ def test_the_page_takes_its_verdict_from_the_monitor(tmp_path):
 def test_a_tokenizer_turns_ids_into_text(tmp_path):
     transformers = pytest.importorskip("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model := save_tiny_model(tmp_path / "m"))
-    batch, tracker = simulated(words=8), RLTracker(log_dir=tmp_path)
+    batch, tracker = simulated(words=8), RLTracker(log_dir=tmp_path, keep_samples=True)
     batch["token_ids"] += 3
     batch["trainer_logprobs"][5] -= 5
     tracker.record_logprobs(**batch)

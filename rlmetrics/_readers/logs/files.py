@@ -27,7 +27,10 @@ _KINDS = (r"\.(csv|tsv|jsonl|ndjson|json)(\.gz)?$", r"tfevents", r"\.(log|out|tx
 _NOT_LOGS = re.compile(
     r"^eval|config|vocab|token|merges|\.index\.|train_data_step|val_data_step|results\.json"
 )
-_SKIPPED = re.compile(r"\.|__pycache__|node_modules|site-packages|checkpoint-\d|global_step_\d")
+_SKIPPED = re.compile(
+    r"\.|__pycache__|node_modules|site-packages|checkpoint-\d|global_step_\d"
+    r"|_rlmetrics$|_?alarm-step-\d"
+)
 _SMALL_JSON = 32 << 20
 
 

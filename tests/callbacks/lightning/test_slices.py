@@ -56,7 +56,7 @@ def test_every_loop_gets_the_keys_and_a_checkpoint_can_follow_one(tmp_path):
     settings = {"enable_checkpointing": True, "num_sanity_val_steps": 1}
     trainer = fit([0], callback, best, module=returning(BATCH), val=[[0]], **settings)
     assert best.best_model_score == 0.5
-    assert trainer.progress_bar_metrics.keys() == {"train/by_env/math/reward", "train/lr"}
+    assert trainer.progress_bar_metrics.keys() == {"health", "by_env/math/reward", "lr"}
     tester = make_trainer(callback)
     tester.test(returning(BATCH), loader([0]), verbose=False)
     logged = {k: v for row in (*trainer.logger.rows, *tester.logger.rows) for k, v in row.items()}

@@ -1,5 +1,6 @@
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -106,6 +107,12 @@ def _odd_shards(rank, size):
     tracker.record_gradients(partial)
     summed = tracker.step()
 
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tracker.record_gradients(with_gradient(3.0 + rank))  # as in two stages of a pipeline
+        assert "grad_norm" not in tracker.step()
+    assert ["different gradients" in str(each.message) for each in caught] == [[True], []][rank]
+
     if rank == 0:
         tracker.record_gradients(with_gradient(3.0, 4.0))
     with pytest.raises(TypeError, match=r"DTensor.*to_local"):
@@ -113,7 +120,7 @@ def _odd_shards(rank, size):
     return overflow, summed, tracker.step()
 
 
-def test_an_overflow_in_one_shard_a_partial_sum_and_a_rank_that_does_not_record():
+def test_an_overflow_in_one_shard_a_partial_sum_unknown_shards_and_a_rank_that_does_not_record():
     for overflow, summed, alone in on_ranks(2, _odd_shards):
         assert (overflow["grad_norm"], overflow["invalid_grad_norms"]) == (5, 1)
         assert (summed["grad_norm"], alone["grad_norm"]) == (7, 5)

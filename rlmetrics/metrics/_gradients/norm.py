@@ -1,6 +1,8 @@
 """The global gradient norm."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +12,12 @@ from torch import Tensor, nn
 
 from rlmetrics import _validate
 from rlmetrics._devices import common_device, move
-from rlmetrics._state.fields import Updates
+from rlmetrics._state.fields import Slowest, Sum, Updates
 from rlmetrics._state.layout import FieldTotals
 from rlmetrics._state.measurement import Measurement
 from rlmetrics._tensors import working_dtype
 from rlmetrics.metrics._gradients.shards import local_gradients
-from rlmetrics.metrics._keys import (
-    Key,
-)
+from rlmetrics.metrics._keys import Concern, Key, Values
 from rlmetrics.metrics._spec import BuiltinSpec, main_layout
 from rlmetrics.metrics._standalone.metric import ScalarMetric
 
@@ -25,17 +25,33 @@ from rlmetrics.metrics._standalone.metric import ScalarMetric
 # So successive updates are kept apart, in this many slots, until the ranks are merged.
 _SLOTS = 32
 _CPU_CHUNK = 1024
+# Copies may differ by this share of the squared norm, since some kernels are not deterministic.
+_COPY_TOLERANCE = 1e-3
 
 
-def _root_mean_square(totals: FieldTotals) -> float:
+def _copies_differ(totals: FieldTotals) -> bool:
+    """Whether some rank's part of the gradient, though taken for a copy, exceeds the mean one."""
+    squares, _, invalid = totals["slots"].sum(1).tolist()
+    if invalid or not totals["copies"]:  # a rank that overflowed has added nothing
+        return False
+    mean = totals["copied_squares"] * totals["most_copies"] / totals["copies"]
+    return bool(totals["most_copied_squares"] - mean > _COPY_TOLERANCE * squares)
+
+
+def _root_mean_square(totals: FieldTotals) -> float | None:
     squares, updates, invalid = totals["slots"].sum(1).tolist()
-    return math.sqrt(squares / (updates - invalid))
+    return None if _copies_differ(totals) else math.sqrt(squares / (updates - invalid))
 
 
 @dataclass(frozen=True)
 class GradientSpec(BuiltinSpec):
     name = "gradients"
-    layout = main_layout(Updates("slots", (3, _SLOTS)))
+    layout = main_layout(
+        # The parts that every rank should have a copy of: over all ranks, and on the largest one.
+        *(Sum("copies"), Sum("copied_squares")),
+        *(Slowest("most_copies"), Slowest("most_copied_squares")),
+        Updates("slots", (3, _SLOTS)),
+    )
     keys = (
         Key(
             "grad_norm",
@@ -62,20 +78,38 @@ class GradientSpec(BuiltinSpec):
         device = common_device(module.parameters())
         # The ranks' squares are averaged, which is right for copies. The mean of n shards is 1/n of
         # the whole, so each shard is multiplied by n first.
-        parts = [
-            move(part, device) * shards
+        parts = {
+            shards: [move(part, device) * shards for part in _squared_norms(gradients)]
             for shards, gradients in groups.items()
-            for part in _squared_norms(gradients)
-        ]
-        square = torch.stack(parts or [torch.zeros((), dtype=torch.float64, device=device)]).sum()
+        }
+        zero = torch.zeros((), dtype=torch.float64, device=device)
+        square = torch.stack([zero, *itertools.chain(*parts.values())]).sum()
+        copied = torch.stack([zero, *parts.get(1, ())]).sum().nan_to_num(0, 0)
         if isinstance(loss_scale, Tensor):
             loss_scale = move(loss_scale, device).double().reshape(())
         if loss_scale is not None:
-            square = square / loss_scale**2
+            square, copied = square / loss_scale**2, copied / loss_scale**2
         slots = square.new_zeros(3, _SLOTS)
         column = square.nan_to_num(0, 0), torch.ones_like(square), ~(square < math.inf)
         slots[:, update % _SLOTS] = torch.stack(column)
-        return Measurement(device, [self._main_part({"slots": slots}, device)], {})
+        found: dict[str, Any] = {
+            "slots": slots,
+            "copied_squares": copied,
+            "most_copied_squares": copied,
+        }
+        found |= {"copies": 1, "most_copies": 1}
+        return Measurement(device, [self._main_part(found, device)], {})
+
+    def concerns(self, totals: FieldTotals, values: Values) -> Iterator[Concern]:
+        yield from super().concerns(totals, values)
+        if _copies_differ(totals):
+            yield Concern(
+                "gradients differ",
+                "the ranks hold different gradients of parameters that are not known to be "
+                "sharded, so `grad_norm` is left out. Record them after they have been averaged. "
+                "For pipeline stages or shards made by hand, record the norm that your clipping "
+                'returns, with `record("grad_norm", norm)`.',
+            )
 
     def without_autograd(self) -> AbstractContextManager[Any]:
         return torch.no_grad()  # views of a DTensor fail under inference_mode

@@ -204,7 +204,9 @@ class RunState:
         names = [f"{loop} {index}" for index in range(len(steps))] if len(steps) > 1 else [loop]
         try:
             self._gather(steps, None, closed, gathered)
-            evaluation.results = results = list(map(self._close, gathered, names))
+            evaluation.results = results = [
+                self._close(each, loop=name) for each, name in zip(gathered, names, strict=True)
+            ]
         except Exception as error:
             for step, each in zip(steps, closed, strict=False):
                 step.put_back(each, without_bad_values=isinstance(error, RefusedInputError))
@@ -288,7 +290,7 @@ class RunState:
             if step.strict:
                 refusals.raise_faults(snapshot)
 
-    def _close(self, gathered: Snapshot, loop: str) -> ClosedStep:
+    def _close(self, gathered: Snapshot, *, loop: str = "train") -> ClosedStep:
         gathered = with_trained_load(refusals.faults_as_notices(gathered))
         self.limiter, gathered = close_step(gathered, self.settings.specs, self.limiter)
         if texts := read_texts(gathered.tables.get(TEXTS)):  # a row of several steps needs none
@@ -307,7 +309,7 @@ class RunState:
         self._key_histories = {**self._key_histories, loop: step.history}
 
     def _count_step(self, gathered: Snapshot) -> Logs:
-        step = self._close(gathered, "train")
+        step = self._close(gathered)
         if self._diagnoses and step.evidence:
             step.remembered = self._history.add(self.totals.number, step.evidence)
         self.record.before_step(self.log_dir, self.totals, writes=self.peers.is_first)

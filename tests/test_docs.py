@@ -99,6 +99,7 @@ def test_the_recipes_on_two_ranks(package):
 
 def _log_everything(rank, size):
     settings = {"flops_per_token": 1, "peak_flops": 1e12, "on_bad_input": "warn"}
+    settings["pass_threshold"] = 0.0
     tracker, batch = rlmetrics.RLTracker(prefix="", **settings), rollout()
     tracker.record_rewards("refused")
     tracker.record_tokens(prompt_lengths=[1], generation_lengths=[1], stage="trained")

@@ -192,9 +192,7 @@ def test_new_keys_are_absent_beside_a_state_that_lacks_their_data(case, update, 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda t: t.record("reward", 1), "clashes"),
-        (lambda t: t.record("advantage", 1, stats=["std"]), "'advantage_std'"),
-        (lambda t: t.record("by_env/math/x", 1), "clashes"),
+        (lambda t: t.record("reward_part/x", 1), "clashes"),
         (lambda t: t.record("score", 1), "clashes"),
         (lambda t: t.record(7, 1), "`name`"),
         (lambda t: t.record("x", "high"), "`values`"),

@@ -10,7 +10,13 @@ from typing import Any
 
 from rlmetrics import _json
 from rlmetrics._migrations.findings import current_header, current_row
-from rlmetrics._record.format import (FOLDER, FORMAT_VERSION, STEPS_SUFFIX, TEXT_FOLDER, TOKENS_SUFFIX)
+from rlmetrics._record.format import (
+    FOLDER,
+    FORMAT_VERSION,
+    STEPS_SUFFIX,
+    TEXT_FOLDER,
+    TOKENS_SUFFIX,
+)
 
 _LONGEST_LINE = 32 << 20
 

@@ -262,10 +262,11 @@ def test_a_declared_lag_raises_no_alarm():
     assert run([batch] * 4, on_alarm="stop") == ([2] * 4, [])
 
 
-def test_hints_that_do_not_fit_are_ignored_with_a_warning():
-    batch = simulated() | {"token_ids": torch.zeros(16, 99), "sample_ids": [0.5] * 16}
-    severities, messages = run([batch])
-    assert severities == [0] and sum("is ignored" in message for message in messages) == 2
+def test_a_hint_that_does_not_fit_is_bad_input_unless_it_is_opted_out():
+    batch = simulated() | {"token_ids": torch.zeros(16, 99)}
+    with pytest.raises(ValueError, match="token_ids"):
+        run([batch])
+    assert run([batch], input_names={"token_ids": None}) == ([0], [])
 
 
 def test_drift_is_named_with_its_start_and_a_resume_starts_no_alarm():

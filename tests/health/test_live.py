@@ -193,10 +193,8 @@ def test_truncated_samples_with_a_small_reward():
         tracker.record_rewards([0.1] * 96, group_size=8)
 
     logs, shown = run(tracker, range(20), record)
-    assert found(tracker).keys() == {"truncated", "no_signal"} and logs[-1]["pass_at_1"] == 1
-    assert (
-        len(tracker.health().incidents) == 1 and len(shown) == 2 and "`pass_threshold`" in shown[0]
-    )
+    assert found(tracker).keys() == {"truncated", "no_signal"} and "pass_at_1" not in logs[-1]
+    assert len(tracker.health().incidents) == len(shown) == 1
 
 
 def test_nan_rewards_give_one_warning():

@@ -10,14 +10,13 @@ _SHORT = {
     "js_divergence_error": "js",
     "health_severity": "health",
 }
-_SEVERITIES: dict[float, str] = {0: "ok", 1: "warning", 2: "error"}
 
 
 class Bar:
     """The keys of `prog_bar`. The verdict comes first, because tqdm cuts a long line's end off."""
 
     def __init__(self, run: Run, keys: Any) -> None:
-        names = run.logged_names(keys, "prog_bar")
+        self._run, names = run, run.logged_names(keys, "prog_bar")
         self._verdict = run.logged_names(["health_severity"]) if names else []
         prefix = run.settings["prefix"]
         self._captions = {name: _caption(name, prefix) for name in [*self._verdict, *names]}
@@ -31,8 +30,9 @@ class Bar:
                 caption = short + name.removeprefix(key).replace("dataloader_idx_", "")
                 if caption in bar and bar[caption] != self._shown.get(caption):
                     caption = name
-                number = float(logs[name])
-                value = _SEVERITIES.get(number, number) if name in self._verdict else number
+                # The logs may hold a user's own value under the verdict's name.
+                is_verdict = name in self._verdict
+                value = self._run.tracker.health().severity if is_verdict else float(logs[name])
                 bar[caption] = self._shown[caption] = value
 
 

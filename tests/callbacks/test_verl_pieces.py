@@ -41,7 +41,7 @@ def batch(seed):
 
 def results(rollout):
     tracker = RLTracker(prefix="")
-    record_rollout(tracker, rollout, 0.0)
+    record_rollout(tracker, rollout)
     timed = ("time", "throughput", "per_sec")
     logs = {key: x for key, x in tracker.step().items() if not any(t in key for t in timed)}
     return logs, tracker.diagnose().worst

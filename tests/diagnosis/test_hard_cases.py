@@ -151,9 +151,9 @@ def test_weights_that_move_apart_give_no_further_alarm_under_other_names():
         }
 
     with pytest.warns(UserWarning, match="rlmetrics") as caught:
-        fit(list(range(20)), RLMetricsCallback(), module=Scripted(step))
-    told = [str(each.message) for each in caught if "Cause:" in str(each.message)]
-    assert "Cause: drift (error)" in told[-1]
+        fit(list(range(20)), callback := RLMetricsCallback(), module=Scripted(step))
+    (told,) = [str(each.message) for each in caught if "unhealthy" in str(each.message)]
+    assert "drift (error)" in told and len(callback.health().incidents) == 1
 
 
 def test_a_turns_first_token_is_no_fixed_position():

@@ -113,7 +113,7 @@ def example(monkeypatch, tmp_path):
 )
 def test_each_fault_of_the_hugging_face_example_is_named(example, monkeypatch, fault, cause):
     monkeypatch.setattr("grpo_hf.GROUP_SIZE", 32)  # the tiny model's answers are short
-    with pytest.warns(UserWarning, match=f"Cause: {cause}"):
+    with pytest.warns(UserWarning, match=f"unhealthy. {cause}"):
         example("grpo_hf", "--fault", fault)
 
 

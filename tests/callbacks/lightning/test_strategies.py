@@ -140,7 +140,7 @@ def _fault_on_one_rank(rank, size):
 
 
 def test_all_ranks_stop_at_the_same_step_and_the_first_one_warns():
-    assert on_ranks(2, _fault_on_one_rank) == [(3, 1), (3, 0)]
+    assert on_ranks(2, _fault_on_one_rank) == [(5, 1), (5, 0)]  # it has lasted three steps
 
 
 @pytest.mark.parametrize("rank", [0, 1])

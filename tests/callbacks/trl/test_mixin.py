@@ -215,7 +215,7 @@ def test_two_processes(model):
 def test_a_fault_is_named_and_stops_the_run(model):
     config = {"per_device_train_batch_size": 64, "logging_steps": 10}
     trainer = make(model, rollout=engine(0.6), settings={"on_alarm": "stop"}, **config)
-    with pytest.warns(UserWarning, match="Cause: temperature"):
+    with pytest.warns(UserWarning, match="unhealthy. temperature"):
         assert [row["step"] for row in rows_of(trainer)] == [1]
 
 

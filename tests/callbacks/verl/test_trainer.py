@@ -107,16 +107,17 @@ def test_a_resume_a_fault_and_the_record(queue):
     assert [first[key] for key in ("step_time", "time/paused", "time/other")] == [11, 5, 0.25]
     trainer = make_trainer("+rlmetrics.on_alarm=stop")
     with pytest.warns(UserWarning, match="temperature is about 0.7"):
-        second = ours(run_step(trainer, make_rows(2, temperature=0.7), 2))
+        second, *_ = [ours(run_step(trainer, make_rows(n, temperature=0.7), n)) for n in (2, 3, 4)]
     assert second["cumulative_tokens"] == first["total_num_tokens"] + second["total_num_tokens"]
-    assert trainer.total_training_steps == 2
+    assert trainer.total_training_steps == 4
     record = Record(Path("checkpoints"))
     assert [(row["step"], row["findings"][0]["cause"]) for _, row in record.rows()] == [
         (1, "noise"),
-        (2, "temperature"),
+        *((step, "temperature") for step in (2, 3, 4)),
     ]
-    (evidence,) = record.evidence()
-    assert evidence["excerpts"][0]["slices"].keys() == {"data_source"}
+    first_seen, raised = record.evidence()
+    assert (first_seen["step"], raised["step"]) == (2, 4)
+    assert raised["excerpts"][0]["slices"].keys() == {"data_source"}
 
 
 def test_what_we_cannot_read_costs_one_warning_and_none_of_verls_keys(queue):

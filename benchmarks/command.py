@@ -1,6 +1,6 @@
 """The command on large inputs: a report of a long run, and dumps of a gigabyte.
 
-python -m benchmarks.command [--folder DIR]
+python -m benchmarks.command [--folder DIR] [--steps N]
 """
 
 import argparse
@@ -18,7 +18,6 @@ from safetensors.torch import save_file
 from rlmetrics import RLTracker
 from tests.support.browser import browser, open_page
 
-STEPS = 100_000
 GIGABYTE = 10**9
 # A child inherits its parent's peak, but Linux keeps the true one in /proc.
 _MEASURED = """
@@ -48,7 +47,7 @@ def tokens(rows: int, length: int) -> dict[str, torch.Tensor]:
     }
 
 
-def write_long_run(folder: Path) -> None:
+def write_long_run(folder: Path, steps: int) -> None:
     """Record 100 steps with 64 slices and a fault in every tenth, and repeat their lines."""
     tracker, by = (
         RLTracker(log_dir=folder, on_alarm="ignore"),
@@ -66,7 +65,7 @@ def write_long_run(folder: Path) -> None:
     rows = [row for row in rows if len(row.get("values", ())) == len(keys["keys"])]
     with path.open("w") as file:
         print(json.dumps(header), json.dumps(keys), sep="\n", file=file)
-        for step in range(STEPS):
+        for step in range(steps):
             print(json.dumps(rows[step % len(rows)] | {"step": step}), file=file)
 
 
@@ -99,14 +98,15 @@ def write_dump(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="for temporary files")
-    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name:
+    parser.add_argument("--steps", type=int, default=100_000, help="of the reported run")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
         folder, page = Path(name), Path(name, "report.html")
-        write_long_run(folder)
+        write_long_run(folder, arguments.steps)
         size = sum(path.stat().st_size for path in folder.glob("rlmetrics/*")) / 1e6
         seconds, _ = run("report", folder, "-o", page)
-        print(
-            f"{STEPS:,} steps, {size:.0f} MB: {seconds:.0f} s, {page.stat().st_size / 1e6:.2f} MB"
-        )
+        written = page.stat().st_size / 1e6
+        print(f"{arguments.steps:,} steps, {size:.0f} MB: {seconds:.0f} s, {written:.2f} MB")
         print(f"Its charts are drawn after {seconds_to_open(page):.1f} s")
         save_file(tokens(2, 64), tiny := folder / "tiny.safetensors")
         _, imports = run("diagnose", tiny)

@@ -99,8 +99,10 @@ class Monitor:
             found = new._scopes.get(subject.scope) if subject.scope.startswith("by_") else None
             if found and all(_is_gone(series, step) for series in found.values()):
                 new.alarms.not_seen(subject, 1, step)
-        if diagnosis is not None:
-            new._add_diagnosis(step, diagnosis, row.get("gen_kl_error"))
+        # Once the diagnosis is turned off, its alarms give way to the check of the gap's size.
+        if diagnosis is not None or row.get("gen_kl_error") is not None:
+            new._diagnosed += diagnosis is not None
+            new._add_diagnosis(step, diagnosis or (), row.get("gen_kl_error"))
         return new
 
     @property
@@ -229,7 +231,6 @@ class Monitor:
             return None
 
     def _add_diagnosis(self, step: int, findings: Sequence[Finding], kl: float | None) -> None:
-        self._diagnosed += 1
         alarms, seen = self.alarms, set()
         for finding in (self._graded(each, kl) for each in findings):
             # A declared lag is the run's design, however large a gap it makes.

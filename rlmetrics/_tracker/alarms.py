@@ -1,5 +1,6 @@
 """Tells the user what a step did to the monitor's alarms, as `on_alarm` asks."""
 
+import asyncio
 import atexit
 import contextvars
 import logging
@@ -139,7 +140,9 @@ class _Delivery(threading.Thread):
             earlier.wait()
         for finding in self._findings:
             try:
-                self._callers_context.run(self._function, finding)
+                result = self._callers_context.run(self._function, finding)
+                if asyncio.iscoroutine(result):
+                    asyncio.run(result)
             except Exception as error:
                 why = f"{one_line(error)}. The alarm was: {visible(tell(finding))}"
                 self._warn_once("on_alarm", f"`on_alarm` failed, and training goes on. {why}")

@@ -220,6 +220,15 @@ def test_a_lasting_fault_of_the_diagnosis_is_a_finding_and_a_single_step_is_none
     assert rlmetrics.check(tmp_path) == tracker.health() and tuple(CAUSES) == CAUSE_NAMES
 
 
+def test_an_alarm_of_the_diagnosis_clears_after_a_resume_without_it():
+    first, resumed = RLTracker(), RLTracker(diagnose=False)
+    run(first, range(1), lambda _: first.record_logprobs(**simulated(sampler=lambda x: x / 0.7)))
+    resumed.load_state_dict(first.state_dict())
+    assert resumed.health().severity == "error"
+    run(resumed, range(10), lambda step: resumed.record_logprobs(**simulated(seed=step)))
+    assert found(resumed)["temperature"].until_step == 1
+
+
 def test_a_function_hears_of_each_alarm_twice_and_may_fail(tmp_path):
     heard = []
 

@@ -91,6 +91,16 @@ def test_a_slow_function_gets_every_finding_in_order(monkeypatch):
     assert is_done.wait(30) and heard == [(0, None), (0, 1), (2, None)]
 
 
+def test_an_async_function_is_awaited():
+    heard = []
+
+    async def notify(finding):
+        heard.append(finding.cause)
+
+    stops_in(RLTracker(on_alarm=notify, checks=[HIGH]), [1])
+    assert heard == ["high"]
+
+
 def test_a_function_may_end_the_program():
     with pytest.raises(SystemExit):
         stops_in(RLTracker(on_alarm=lambda _: sys.exit(3), checks=[HIGH]), [1])

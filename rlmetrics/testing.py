@@ -123,7 +123,11 @@ def assert_logprob_parity(
         return diagnosis
     logprobs = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
     worst = _worst_tokens(
-        read_tokens(logprobs, generation_mask if mask is None else mask, sample_mask, cu_seqlens),
+        TokenBatch.of(
+            read_tokens(
+                logprobs, generation_mask if mask is None else mask, sample_mask, cu_seqlens
+            )
+        ),
         cu_seqlens,
     )
     reason = "some log-probs are invalid. The rest: " if diagnosis.severity == "ok" else ""

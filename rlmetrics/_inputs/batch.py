@@ -1,6 +1,6 @@
 """A metric's arguments in any form, under any names, as one batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,15 +9,16 @@ from torch import Tensor
 
 from rlmetrics._devices import common_device, move
 from rlmetrics._inputs.bad_values import is_row_fault
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import By, Data, from_column, to_list, to_tensor
 from rlmetrics._inputs.ragged import Ragged
 from rlmetrics._inputs.rows import is_row, to_rows
-from rlmetrics._inputs.samples import Samples
-from rlmetrics._inputs.tokens import TokenBatch, read_tokens
+from rlmetrics._inputs.samples import one_each
+from rlmetrics._inputs.tokens import read_tokens
 
 
 class Batch(NamedTuple):
-    """What `read_batch` returns. `samples` and `by` are for `MetricSpec.reduce`.
+    """What `read_batch` returns. `call` is for `MetricSpec.reduce`.
 
     Attributes:
         values: Each argument as `[rows, length]`, on one device. A row may hold several samples,
@@ -27,8 +28,7 @@ class Batch(NamedTuple):
 
     values: dict[str, Tensor]
     mask: Tensor
-    samples: Samples
-    by: By | None
+    call: Call
 
 
 def read_batch(
@@ -65,19 +65,19 @@ def read_batch(
     per_token = {n: x for n, x in values.items() if form_of(x, cu_seqlens) == "per token"}
     flat = {name: to_tensor(name, x) for name, x in values.items() if name not in per_token}
     if per_token or (mask is not None and form_of(mask, cu_seqlens) == "per token"):
-        tensors, selected, samples = read_tokens(
-            per_token, mask, sample_mask, cu_seqlens, list(flat.values())
-        )
+        call = read_tokens(per_token, mask, sample_mask, cu_seqlens, list(flat.values()))
+        shape = next(iter(call.tokens.values())).shape
         for name, x in flat.items():
-            tensors[name] = samples.per_token(_each(name, x, samples)).expand(selected.shape)
+            call.tokens[name] = call.samples.per_token(_each(name, x, call)).expand(shape)
     else:
-        tensors, selected, samples = read_per_sample(flat, mask, sample_mask)
-    for name in values:
-        if tensors[name].is_floating_point() and tensors[name].itemsize < 4:
-            tensors[name] = tensors[name].float()
-        if name in samples.faults and not is_row_fault(name):  # it is named like one of ours
-            samples.refuse_if("values", samples.faults.pop(name))
-    return Batch({name: tensors[name] for name in values}, selected, samples, by)
+        call = read_per_sample(flat, mask, sample_mask)
+    tensors = {name: call.tokens[name] for name in values}
+    for name, x in tensors.items():
+        if x.is_floating_point() and x.itemsize < 4:
+            tensors[name] = x.float()
+        if name in call.faults and not is_row_fault(name):  # it is named like one of ours
+            call.samples.refuse_if("values", call.faults.pop(name))
+    return Batch(tensors, call.selected(), call.read_by(by))
 
 
 def form_of(values: Any, cu_seqlens: Any) -> Literal["scalar", "per sample", "per token"]:
@@ -98,26 +98,30 @@ def form_of(values: Any, cu_seqlens: Any) -> Literal["scalar", "per sample", "pe
     return "per token" if fills_row else "per sample"
 
 
-def read_per_sample(values: Mapping[str, Tensor], mask: Any, sample_mask: Any) -> TokenBatch:
-    """Read flat arguments as `[samples, 1]`."""
+def read_per_sample(
+    values: Mapping[str, Tensor], mask: Any, sample_mask: Any, beside: Sequence[Any] = ()
+) -> Call:
+    """Read flat arguments as `[samples, 1]`. `beside` is as for `read_tokens`."""
     first = max(values, key=lambda name: values[name].ndim)
-    device = common_device([*values.values(), mask, sample_mask])
-    samples = Samples(first, values[first].shape or (1,), device, sample_mask)
-    selected = samples.keep
+    device = common_device([*values.values(), mask, sample_mask, *beside])
+    call = Call(first, values[first].shape or (1,), device, sample_mask)
     if mask is not None:
         flags = to_rows("mask", mask)
         if isinstance(flags, Ragged):
             flags = flags.values.new_empty([size or 0 for size in flags.shape])  # to be refused
-        selected = selected & samples.flags("mask", torch.atleast_1d(flags))
-    columns = {name: _each(name, x, samples)[:, None] for name, x in values.items()}
-    return TokenBatch(columns, selected[:, None], samples)
+        flags = one_each("mask", torch.atleast_1d(flags), call.count, call.source)
+        call.tokens["mask"] = move(flags, device)[:, None]
+    for name, x in values.items():
+        call.tokens[name] = _each(name, x, call)[:, None]
+    return call
 
 
-def _each(name: str, values: Tensor, samples: Samples) -> Tensor:
+def _each(name: str, values: Tensor, call: Call) -> Tensor:
     """Read one value per sample, or one for all."""
-    if values.shape == (samples.count,):
-        return move(values, samples.device)
-    return samples.vector(name, values if values.ndim else values.expand(samples.count))
+    if values.shape != (call.count,):
+        values = values if values.ndim else values.expand(call.count)
+        values = one_each(name, values, call.count, call.source)
+    return move(values, call.device)
 
 
 def listed(values: Any) -> Any:

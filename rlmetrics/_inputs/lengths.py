@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlmetrics._devices import common_device
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import to_tensor
 from rlmetrics._inputs.masks import (
     Mask,
@@ -20,7 +21,7 @@ from rlmetrics._inputs.masks import (
 )
 from rlmetrics._inputs.ragged import Ragged, Rows, stored
 from rlmetrics._inputs.rows import to_rows
-from rlmetrics._inputs.samples import Samples
+from rlmetrics._inputs.samples import Samples, is_count
 from rlmetrics._inputs.shapes import as_packed
 
 _ORDER = ("prompt", "generation", "env")
@@ -38,6 +39,7 @@ class LengthBatch(NamedTuple):
         slots: The masks' slots, or `None` if all parts came as lengths.
         filled_slots: Those of the slots that hold a token.
         generation_mask: The checked mask, if that part came as one.
+        truncated: A bool per sample, if that was given.
     """
 
     lengths: dict[str, Tensor]
@@ -48,11 +50,12 @@ class LengthBatch(NamedTuple):
     slots: Tensor | None
     filled_slots: Tensor | None
     generation_mask: Mask | None
+    truncated: Tensor | None
 
 
 def read_lengths(
-    parts: Mapping[str, tuple[Any, Any]], sample_mask: Any, cu_seqlens: Any
-) -> LengthBatch:
+    parts: Mapping[str, tuple[Any, Any]], truncated: Any, sample_mask: Any, cu_seqlens: Any
+) -> Call:
     """Read the parts of a sequence, each given as a `(mask, lengths)` pair with one of them set."""
     given, lengths = {}, {}
     for part, (mask, length) in parts.items():
@@ -70,17 +73,50 @@ def read_lengths(
     if given:
         part, first = next(iter(given.items()))
         shape = _packed_shape(given, cu_seqlens) if packed else first.shape
-        samples = Samples(f"{part}_mask", shape, device, sample_mask, cu_seqlens)
+        call = Call(f"{part}_mask", shape, device, sample_mask, cu_seqlens)
     else:  # lengths are per sample already, so packing changes nothing
         part, first = next(iter(lengths.items()))
         if not first.ndim:
             raise ValueError(f"`{part}_lengths` is a single number. Pass one length per sample.")
-        samples = Samples(f"{part}_lengths", first.shape, device, sample_mask)
+        call = Call(f"{part}_lengths", first.shape, device, sample_mask)
 
-    counts = {part: samples.lengths(f"{part}_lengths", value) for part, value in lengths.items()}
-    masks: dict[str, Mask] = {}
+    for part, length in lengths.items():
+        call.read_column(f"{part}_lengths", length)
+        if length.dtype == torch.bool:
+            raise TypeError(
+                f"`{part}_lengths` is a bool tensor. Pass token counts, or pass it as a mask."
+            )
     for part, mask in given.items():
-        masks[part], counts[part] = _count(f"{part}_mask", mask, samples)
+        name = f"{part}_mask"
+        if not packed:
+            call.require_rows(name, mask.shape)
+        if packed or isinstance(mask, Ragged):
+            call.unjoined[name] = mask
+        else:  # only masks of one width are joined, since padding them would change the slots
+            call.columns[name], call.options[name] = mask, mask.shape[1]
+    if truncated is not None:
+        call.read_column("truncated", truncated)
+    return call
+
+
+def count_lengths(call: Call) -> LengthBatch:
+    """Check the values of a call from `read_lengths`, and count its tokens."""
+    samples, read = call.samples, {name: call.column(name) for name in call.columns} | call.unjoined
+    given = {part: read[f"{part}_mask"] for part in _ORDER if f"{part}_mask" in read}
+    masks = {part: _checked(f"{part}_mask", mask, samples) for part, mask in given.items()}
+    lengths = {part: read[f"{part}_lengths"] for part in _ORDER if f"{part}_lengths" in read}
+    for part, length in lengths.items():
+        samples.require(f"{part}_lengths", is_count(length))
+    cut = samples.flags("truncated", read["truncated"]) if "truncated" in read else None
+    samples.drop_refused()
+
+    counts = {part: length.where(samples.keep, 0).long() for part, length in lengths.items()}
+    for part, mask in masks.items():
+        if isinstance(mask, Tensor):
+            masks[part] = selected = samples.select(mask)
+            counts[part] = samples.per_sample(selected)
+        else:
+            counts[part] = mask.counts
     totals = {part: count.sum() for part, count in counts.items()}
     num_samples = samples.keep.sum()
 
@@ -98,7 +134,9 @@ def read_lengths(
         slots = num_samples * width
         filled = functools.reduce(torch.add, (totals[part] for part in masks))
     generated = masks.get("generation")
-    return LengthBatch(counts, totals, num_samples, samples, overlaps, slots, filled, generated)
+    return LengthBatch(
+        counts, totals, num_samples, samples, overlaps, slots, filled, generated, cut
+    )
 
 
 def _read_mask(part: str, value: Any, *, packed: bool) -> Rows:
@@ -132,19 +170,14 @@ def _packed_shape(given: Mapping[str, Rows], cu_seqlens: Any) -> list[int | None
     return first
 
 
-def _count(name: str, mask: Rows, samples: Samples) -> tuple[Mask, Tensor]:
-    """Check a mask, and return it without the filler rows, and its tokens per sample."""
+def _checked(name: str, mask: Rows, samples: Samples) -> Mask:
     packed = samples.segments is not None
-    if not packed:
-        samples.require_rows(name, mask.shape)
     if isinstance(mask, Ragged):
         if not packed:
-            checked = check_ragged(name, mask, samples)
-            return checked, checked.counts
+            return check_ragged(name, mask, samples)
         samples.admit(name, mask)
         mask = samples.join(name, mask)
-    mask = samples.select(samples.binary(name, mask, packed=packed))
-    return mask, samples.per_sample(mask)
+    return samples.binary(name, mask, packed=packed)
 
 
 def _pairs(masks: Mapping[str, Mask]) -> Iterable[tuple[str, str]]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlmetrics._devices import move
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.ragged import Ragged, Rows, locate_slots
 from rlmetrics._inputs.rows import to_rows
 from rlmetrics._inputs.samples import Samples, is_not_binary
@@ -44,22 +45,33 @@ def check_ragged(name: str, mask: Ragged, samples: Samples) -> RaggedMask:
     return RaggedMask(Ragged(flags, lengths, None), rows, positions, counts, width)
 
 
-def has_padding(name: str, value: Any, samples: Samples) -> Tensor:
-    """Flag the samples whose row of a mask has a zero, or is shorter than the longest row.
-
-    Columns after the last that any row uses are no padding: a mask over the whole sequence has
-    the response there.
-    """
-    mask = read_mask(name, value)
+def read_prompt_mask(value: Any, call: Call) -> None:
+    mask = read_mask("prompt_mask", value)
     if isinstance(mask, Ragged):
-        samples.require_rows(name, mask.shape)
-        checked = check_ragged(name, mask, samples)
+        call.require_rows("prompt_mask", mask.shape)
+        call.unjoined["prompt_mask"] = mask
+    else:
+        mask = mask if mask.ndim > 1 else torch.atleast_2d(mask)
+        call.require_rows("prompt_mask", mask.shape)
+        call.columns["prompt_mask"] = mask.flatten(1)
+
+
+def has_padded_prompt(call: Call) -> Tensor | None:
+    """Flag the samples whose row of `prompt_mask` has a zero, or is shorter than the longest row.
+
+    Columns after the last that any row of the call uses are no padding: a mask over the whole
+    sequence has the response there.
+    """
+    if "prompt_mask" in call.unjoined:
+        checked = check_ragged("prompt_mask", call.unjoined["prompt_mask"], call.samples)
         return checked.counts < checked.width
-    mask = torch.atleast_2d(mask)
-    samples.require_rows(name, mask.shape)
-    flags = samples.binary(name, mask.flatten(1), packed=False)
-    is_needed = flags.any(0).flip(0).cumsum(0).flip(0) > 0
-    return (is_needed & ~flags).any(1)
+    if "prompt_mask" not in call.columns:
+        return None
+    flags = call.samples.binary("prompt_mask", call.column("prompt_mask"), packed=False)
+    if not flags.numel():
+        return flags.any(1)
+    columns = torch.arange(1, flags.shape[1] + 1, dtype=torch.int32, device=call.device)
+    return flags.count_nonzero(1) < call.samples.largest_in_call((flags * columns).amax(1))
 
 
 def width_of(mask: Mask) -> int | Tensor:

@@ -75,12 +75,6 @@ Rows: TypeAlias = Tensor | Ragged
 """A per-token argument, padded or not."""
 
 
-def row_of_each_slot(lengths: Tensor, slots: int) -> Tensor:
-    """Number the slots of joined rows by their row. Spare slots go with the last one."""
-    positions = torch.arange(slots, device=lengths.device)
-    return torch.searchsorted(lengths[:-1].cumsum(0), positions, right=True)
-
-
 def locate_slots(lengths: Tensor, slots: int) -> tuple[Tensor, Tensor]:
     """Return the row of each slot of joined rows, and its position within that row."""
     return locate_in_rows(torch.arange(slots, device=lengths.device), lengths, lengths.cumsum(0))

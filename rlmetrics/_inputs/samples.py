@@ -1,96 +1,117 @@
-"""The samples of one call: how many there are, which count, and which tokens belong to each."""
+"""The samples of one call: which count, which tokens belong to each, and what is wrong in them."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import as_array, as_tensor, masked_moments
+from rlmetrics._arrays import masked_moments
 from rlmetrics._devices import move
 from rlmetrics._inputs.convert import to_tensor
-from rlmetrics._inputs.ragged import Ragged, describe_shape, row_of_each_slot
+from rlmetrics._inputs.ragged import Ragged
 
 _EVERYWHERE = slice(None), slice(None)
 
 
 def is_count(values: Tensor) -> Tensor:
-    return (values >= 0) & (values % 1 == 0)
+    if values.is_floating_point():
+        return (values >= 0) & (values % 1 == 0)
+    return values >= 0
 
 
 def is_not_binary(values: Tensor) -> Tensor:
     return (values != 0) & (values != 1)
 
 
+def one_each(name: str, value: Any, count: int, source: str) -> Tensor:
+    """Convert one number per sample. `source` says where their count comes from."""
+    vector = to_tensor(name, value)
+    if vector.shape != (count,):
+        raise ValueError(
+            f"`{name}` has shape {list(vector.shape)}, but {source}. Pass one value per sample, "
+            f"with shape [{count}]."
+        )
+    return vector
+
+
+class JoinedCalls(NamedTuple):
+    """Where the samples of joined calls came from. Each tensor has an entry per sample.
+
+    Attributes:
+        call, row: The number of its call, and its row there.
+        size: How many samples that call had. A row past them is a filler.
+    """
+
+    calls: int
+    call: Tensor
+    row: Tensor
+    size: Tensor
+
+    def largest(self, values: Tensor) -> Tensor:
+        """The largest of each call's values, which are 0 or more."""
+        return self.call.new_zeros(self.calls).scatter_reduce_(0, self.call, values.long(), "amax")
+
+
 class Samples:
-    """Reads the per-sample arguments of one call, and collects the faults found on the device.
+    """A call's samples on the device. It checks their values, and reduces tokens by sample.
 
     Attributes:
         keep: Bool `[samples]`, false for filler rows.
         segments: For packed rows, each token's sample as `[1, length]`; otherwise `None`.
         spans: For packed rows, each sample's slots.
-        faults: A bool scalar per checked argument, true where the call must be refused.
+        faults: For each checked argument, a bool that is true if the call must be refused. Joined
+            calls have one bool each.
     """
 
     def __init__(
         self,
-        name: str,
-        shape: Sequence[int | None],
+        count: int,
         device: torch.device,
-        sample_mask: Any = None,
-        cu_seqlens: Any = None,
+        source: str,
+        faults: dict[str, Tensor],
+        joined: JoinedCalls | None = None,
     ) -> None:
-        """Take the number of samples from `cu_seqlens`, else from argument `name` of `shape`.
-
-        A width of `None` is one that only the device knows.
-        """
-        self.device = device
-        self.faults: dict[str, Tensor] = {}
+        self.count, self.device, self.faults, self.joined = count, device, faults, joined
         self.segments: Tensor | None = None
         self.spans: Tensor | None = None
         self._within: Tensor | None = None
-        self._source = f"`{name}` has {describe_shape(shape)}"
-        self.count = shape[0] or 0
-        if cu_seqlens is not None:
-            self._unpack(shape, to_tensor("cu_seqlens", cu_seqlens))
-        self.keep = torch.ones(self.count, dtype=torch.bool, device=device)
-        self._drops_rows = sample_mask is not None
-        if self._drops_rows:
-            self.keep = self.flags("sample_mask", sample_mask)
+        self._source, self._drops_rows = source, False
+        self.keep = torch.ones(count, dtype=torch.bool, device=device)
 
-    def _unpack(self, shape: Sequence[int | None], bounds: Tensor) -> None:
-        if len(shape) != 2 or shape[0] != 1 or shape[1] is None:
-            raise ValueError(
-                f"With `cu_seqlens`, tokens are packed in one row, but {self._source}. Pass shape "
-                "[total] or [1, total], or leave `cu_seqlens` out."
-            )
-        if bounds.ndim != 1 or len(bounds) < (2 if shape[1] else 1):
-            raise ValueError(
-                f"`cu_seqlens` has shape {list(bounds.shape)}. Pass [samples + 1] offsets, from 0 "
-                "to the number of packed tokens."
-            )
-        bounds = move(bounds, self.device)
+    def unpack(self, offsets: Tensor, slots: int, *, is_checked: bool) -> None:
+        """Find each slot's sample in a packed row."""
+        bounds = move(offsets, self.device)
         if bounds.itemsize < 4:  # its differences and comparisons would wrap or round
             bounds = bounds.double()
-        self.count = len(bounds) - 1
-        self._source = f"`cu_seqlens` describes {self.count} samples"
         self.spans = bounds.diff()
-        self.faults["cu_seqlens"] = (
-            (bounds[0] != 0) | (bounds[-1] > shape[1]) | ~is_count(self.spans).all()
-        )
-        positions = torch.arange(shape[1], device=self.device)[None]
+        if self.joined:  # joining has checked each pack, and put a filler sample after it
+            self.keep, self._drops_rows = self.joined.row < self.joined.size, True
+        else:
+            self._within = torch.arange(slots, device=self.device)[None] < bounds[-1]
+        if not (is_checked or self.joined):
+            is_outside = (bounds[0] != 0) | (bounds[-1] > slots)
+            self.refuse_if("cu_seqlens", is_outside | ~is_count(self.spans).all())
         # Counting the samples that begin at each slot is several times faster than a search.
-        starts = bounds[1:-1].long().clamp(0, shape[1])
-        begun = starts.new_zeros(shape[1] + 1).index_add_(0, starts, torch.ones_like(starts))
+        starts = bounds[1:-1].long().clamp(0, slots)
+        begun = starts.new_zeros(slots + 1).index_add_(0, starts, torch.ones_like(starts))
         self.segments = begun[None, :-1].cumsum(1)
-        self._within = positions < bounds[-1]
 
-    def pack(self, lengths: Tensor, slots: int) -> None:
-        """Lay the samples end to end in one row of `slots`, as `cu_seqlens` would."""
-        self.spans = move(lengths, self.device)
-        self.segments = row_of_each_slot(self.spans, slots)[None]
-        self._within = torch.arange(slots, device=self.device)[None] < self.spans.sum()
+    def keep_only(self, sample_mask: Tensor) -> None:
+        flags = self.flags("sample_mask", sample_mask)
+        self.keep, self._drops_rows = self.keep & flags if self._drops_rows else flags, True
+
+    def drop_refused(self) -> None:
+        """Make filler rows of joined calls that have a fault, so that each costs only itself."""
+        if self.joined and self.faults:
+            is_refused = torch.stack(list(self.faults.values())).any(0)
+            self.keep, self._drops_rows = self.keep & ~is_refused[self.joined.call], True
+
+    def largest_in_call(self, values: Tensor) -> Tensor:
+        """For each sample, the largest of its call's values, which are 0 or more."""
+        if self.joined:
+            return self.joined.largest(values)[self.joined.call]
+        return values.amax(0, keepdim=True) if self.count else values
 
     def locate(self) -> tuple[Tensor, Tensor]:
         """Return each packed slot's sample, and its position within that sample."""
@@ -112,47 +133,36 @@ class Samples:
 
     def require(self, name: str, holds: Tensor) -> None:
         """Refuse the call, once the device is read, unless `holds` for every kept sample."""
-        self.refuse_if(name, (~holds & self.keep).any())
+        is_bad = self.keep > holds
+        self.refuse_if(name, self.joined.largest(is_bad) > 0 if self.joined else is_bad.any())
+
+    def refuse_tokens(self, name: str, is_bad: Tensor) -> None:
+        """Refuse the call if one of its kept samples has a bad token."""
+        if self.joined:
+            self.require(name, self.per_sample(is_bad) == 0)
+        else:
+            self.refuse_if(name, self.select(is_bad).any())
 
     def refuse_if(self, name: str, fault: Tensor) -> None:
-        """Refuse the call, once the device is read, if the bool scalar `fault` is true."""
+        """Refuse the call, once the device is read, if the bool `fault` is true."""
         self.faults[name] = fault | self.faults[name] if name in self.faults else fault
-
-    def require_rows(self, name: str, shape: Sequence[int | None]) -> None:
-        if len(shape) == 0 or shape[0] != self.count:
-            raise ValueError(
-                f"`{name}` has {describe_shape(shape)}, but {self._source}. Pass one row per "
-                "sample."
-            )
 
     def vector(self, name: str, value: Any) -> Tensor:
         """Read one number per sample."""
-        vector = to_tensor(name, value)
-        if vector.shape != (self.count,):
-            raise ValueError(
-                f"`{name}` has shape {list(vector.shape)}, but {self._source}. Pass one value per "
-                f"sample, with shape [{self.count}]."
-            )
-        return move(vector, self.device)
+        return move(one_each(name, value, self.count, self._source), self.device)
 
-    def flags(self, name: str, value: Any) -> Tensor:
-        """Read one bool per sample."""
-        return self.binary(name, self.vector(name, value)[:, None], packed=False)[:, 0]
-
-    def lengths(self, name: str, value: Any) -> Tensor:
-        """Read one token count per sample. Filler rows get 0."""
-        lengths = self.vector(name, value)
-        if lengths.dtype == torch.bool:
-            raise TypeError(f"`{name}` is a bool tensor. Pass token counts, or pass it as a mask.")
-        self.require(name, is_count(lengths))
-        return lengths.where(self.keep, 0).long()
+    def flags(self, name: str, values: Tensor) -> Tensor:
+        """Check one flag of any dtype per sample, and return them as bools."""
+        if values.dtype != torch.bool:
+            self.require(name, ~is_not_binary(values))
+        return values.bool()
 
     def binary(self, name: str, mask: Tensor, *, packed: bool) -> Tensor:
-        """Turn a `[rows, length]` mask of any dtype into a bool one."""
+        """Check a `[rows, length]` mask of any dtype, and return it as bools."""
         mask = move(mask, self.device)
         if mask.dtype != torch.bool and mask.numel():
             if packed:
-                self.refuse_if(name, self.select(is_not_binary(mask)).any())
+                self.refuse_tokens(name, is_not_binary(mask))
             elif mask.is_floating_point():
                 self.require(name, (mask - 1).mul_(mask).abs_().amax(1) == 0)
             else:
@@ -166,8 +176,7 @@ class Samples:
     def per_sample(self, mask: Tensor) -> Tensor:
         """Count the selected tokens of each sample."""
         if self.segments is None:
-            # On a CPU, torch would first copy the whole mask as int64.
-            return as_tensor(as_array(mask).sum(1))
+            return mask.count_nonzero(1)
         counts = torch.zeros(self.count, dtype=torch.int64, device=self.device)
         return counts.scatter_add(0, self.segments[0], mask[0].long())
 
@@ -208,7 +217,7 @@ class Samples:
     def moments(self, values: Tensor, mask: Tensor) -> Tensor:
         """Each sample's count, mean and summed squared deviation, of selected float64 values."""
         if self.segments is None:
-            return as_tensor(masked_moments(as_array(values), as_array(mask)))
+            return masked_moments(values, mask)
         count = self.total(mask)
         mean = self.total(values.where(mask, 0)) / count.clamp(min=1)
         deviation = self.total((values - self.per_token(mean)).square_().where(mask, 0))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from rlmetrics._devices import move
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import to_tensor
 from rlmetrics._inputs.ragged import Ragged, Rows, describe
-from rlmetrics._inputs.samples import Samples
 
 
 def shape_of(rows: Rows) -> tuple[int | None, ...]:
@@ -73,18 +73,19 @@ def as_packed(given: Mapping[str, Rows], cu_seqlens: Any) -> dict[str, Rows]:
     return dict(given) | {name: torch.empty(size, device="meta") for name, size in sizes.items()}
 
 
-def require_same_lengths(given: Mapping[str, Ragged], samples: Samples) -> None:
+def require_same_lengths(given: Mapping[str, Ragged], call: Call) -> None:
     """Compare the rows' lengths at the call where the host knows them, and else on the device."""
     names = list(given)
     for index, name in enumerate(names):
         for earlier in names[:index]:
             one, other = given[earlier], given[name]
             on_host = one.longest is not None and other.longest is not None
-            device = one.lengths.device if on_host else samples.device
+            device = one.lengths.device if on_host else call.device
             same = move(one.lengths, device) == move(other.lengths, device)
             differ = ~one.or_missing(other.or_missing(same)).all()
             if not on_host:  # it is the values that fail to fit their mask
-                samples.refuse_if(earlier if name == "mask" else name, differ)
+                blamed = earlier if name == "mask" else name
+                call.faults[blamed] = differ | call.faults.get(blamed, False)
             elif differ:
                 raise mismatch(given, earlier, name)
             if one.missing is None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rlmetrics._devices import common_device, move
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import from_column, to_tensor
 from rlmetrics._inputs.ragged import Ragged, Rows, stored
 from rlmetrics._inputs.rows import from_list, to_rows
@@ -36,6 +37,12 @@ class TokenBatch(NamedTuple):
     mask: Tensor
     samples: Samples
 
+    @classmethod
+    def of(cls, call: Call) -> "TokenBatch":
+        """Check the call's mask, and take its other per-token arguments as they are."""
+        values = {str(name): x for name, x in call.tokens.items() if name != "mask"}
+        return cls(values, call.selected(), call.samples)
+
 
 class RightPadded(NamedTuple):
     """Stands for the mask that selects each row's first `generation_lengths` slots."""
@@ -49,7 +56,7 @@ def read_tokens(
     sample_mask: Any = None,
     cu_seqlens: Any = None,
     beside: Sequence[Any] = (),
-) -> TokenBatch:
+) -> Call:
     """Read arguments that hold one value per token. A flat argument is one row.
 
     `beside` holds the call's other arguments. If one is on a device, the work is done there.
@@ -60,7 +67,8 @@ def read_tokens(
         ends = to_tensor("generation_lengths", mask.generation_lengths)
     elif mask is not None:
         given["mask"] = to_rows("mask", mask)
-    _find_missing_batches(values, given)
+    if not all(isinstance(value, Tensor) for value in values.values()):
+        _find_missing_batches(values, given)
     device = common_device([*map(stored, given.values()), ends, sample_mask, cu_seqlens, *beside])
     if cu_seqlens is None:
         _stack_padded_columns(given)
@@ -68,12 +76,13 @@ def read_tokens(
     ragged = {name: rows for name, rows in given.items() if isinstance(rows, Ragged)}
     is_uneven = not all(rows.is_rectangular for rows in ragged.values())
     if cu_seqlens is None and len(ragged) == len(given) and is_uneven:
-        tensors, selected, samples = _pack(ragged, ends, device, sample_mask)
+        call = _pack(ragged, ends, device, sample_mask)
     else:
-        tensors, selected, samples = _line_up(given, ends, device, sample_mask, cu_seqlens)
+        call = _line_up(given, ends, device, sample_mask, cu_seqlens)
     for name, rows in ragged.items():
-        samples.admit(name, rows)
-    return TokenBatch(tensors, samples.select(selected), samples)
+        if rows.overflows is not None:
+            call.samples.admit(name, rows)
+    return call
 
 
 def _find_missing_batches(values: Mapping[str, Any], given: dict[str, Rows]) -> None:
@@ -103,7 +112,7 @@ def _stack_padded_columns(given: dict[str, Rows]) -> None:
 
 def _pack(
     given: Mapping[str, Ragged], ends: Tensor | None, device: torch.device, sample_mask: Any
-) -> TokenBatch:
+) -> Call:
     """Read arguments that are all ragged as one packed row."""
     first = next(iter(given))
     count, width = given[first].shape
@@ -111,13 +120,13 @@ def _pack(
         too_wide = given[first].missing is None and (rows.longest or 0) > (width or 0)
         if len(rows.lengths) != count or (too_wide and width is not None):
             raise mismatch(given, first, name)
-    samples = Samples(first, (count, width), device, sample_mask)
+    call = Call(first, (count, width), device, sample_mask)
     if ends is None:
-        require_same_lengths(given, samples)
+        require_same_lengths(given, call)
     lengths, slots = shared_lengths(given.values(), ends)
-    samples.pack(lengths, slots)
+    call.lay_end_to_end(lengths, slots)
 
-    tensors = {}
+    samples, tensors = call.samples, call.tokens
     for name, rows in given.items():
         is_in_place = rows.lengths is lengths or (ends is None and len(rows.values) == slots)
         if is_in_place and rows.missing is None:
@@ -129,12 +138,8 @@ def _pack(
         samples.require(first, ends <= move(lengths, device))
         for name, rows in given.items():
             samples.require(name, rows.or_missing(ends <= move(rows.lengths, device)))
-        selected = samples.locate()[1] < samples.per_token(ends)
-    elif "mask" in tensors:
-        selected = samples.binary("mask", tensors.pop("mask"), packed=True)
-    else:
-        selected = torch.ones(1, slots, dtype=torch.bool, device=device)
-    return TokenBatch(tensors, selected, samples)
+        tensors["mask"] = samples.locate()[1] < samples.per_token(ends)
+    return call
 
 
 def _line_up(
@@ -143,7 +148,7 @@ def _line_up(
     device: torch.device,
     sample_mask: Any,
     cu_seqlens: Any,
-) -> TokenBatch:
+) -> Call:
     """Read padded or packed arguments, and bring the ragged ones into their shape."""
     first = next(iter(given))
     shaped = given if cu_seqlens is None else as_packed(given, cu_seqlens)
@@ -152,31 +157,29 @@ def _line_up(
         given["mask"] = shaped["mask"] = _prefixes(ends, shape_of(padded)[-1] or 0, device)
     has_padded_mask = isinstance(shaped.get("mask"), Tensor)
     name, shape = common_shape(shaped, has_padded_mask)
-    samples = Samples(name, shape, device, sample_mask, cu_seqlens)
+    call = Call(name, shape, device, sample_mask, cu_seqlens)
     if ends is not None:
-        samples.require(first, samples.vector("generation_lengths", ends) <= shape[1])
+        call.samples.require(first, call.samples.vector("generation_lengths", ends) <= shape[1])
 
     ragged = {name: rows for name, rows in shaped.items() if isinstance(rows, Ragged)}
-    tensors = {
-        name: torch.atleast_2d(move(rows, device))
-        if isinstance(rows, Tensor)
-        else samples.join(name, rows)
-        for name, rows in given.items()
-        if name not in ragged
-    }
-    covered = None
-    if ragged and not has_padded_mask:
-        covered = _right_padded(name, shaped, ragged, shape[1], samples)
-        tensors |= {name: _place(name, rows, covered, samples) for name, rows in ragged.items()}
-    if "mask" in tensors:
-        selected = samples.binary("mask", tensors.pop("mask"), packed=cu_seqlens is not None)
-    elif covered is None:
-        selected = torch.ones(shape, dtype=torch.bool, device=device)
-    else:
-        selected = covered
-    if has_padded_mask:
-        tensors |= {name: _place(name, rows, selected, samples) for name, rows in ragged.items()}
-    return TokenBatch({name: tensors[name] for name in given if name != "mask"}, selected, samples)
+    for each, rows in given.items():
+        if isinstance(rows, Tensor):
+            rows = move(rows, device)
+            call.tokens[each] = rows if rows.ndim == 2 else torch.atleast_2d(rows)
+        elif each not in ragged:
+            call.tokens[each] = call.samples.join(each, rows)
+        elif rows.is_rectangular and rows.shape == shape:
+            call.tokens[each] = move(rows.stacked(), device)
+    if uneven := {each: rows for each, rows in ragged.items() if each not in call.tokens}:
+        if has_padded_mask:
+            slots = call.tokens["mask"].bool()
+        else:
+            slots = _right_padded(name, shaped, ragged, shape[1], call)
+        call.tokens.update(
+            {each: _place(each, x, slots, call.samples) for each, x in uneven.items()}
+        )
+        call.tokens.setdefault("mask", slots)
+    return call
 
 
 def _right_padded(
@@ -184,10 +187,11 @@ def _right_padded(
     given: Mapping[str, Rows],
     ragged: Mapping[str, Ragged],
     width: int,
-    samples: Samples,
+    call: Call,
 ) -> Tensor:
     """Mark the slots that hold tokens, where only the ragged arguments tell the rows' lengths."""
-    require_same_lengths(ragged, samples)
+    require_same_lengths(ragged, call)
+    samples = call.samples
     lengths, _ = shared_lengths(ragged.values())
     name = next(iter(ragged))
     if all(rows.missing is not None for rows in ragged.values()):
@@ -215,8 +219,6 @@ def _place(name: str, rows: Ragged, mask: Tensor, samples: Samples) -> Tensor:
     A row with one value per selected token fills those slots, wherever they are. Any other row
     starts at the first slot, and must then cover every selected one.
     """
-    if rows.is_rectangular and rows.shape == mask.shape:
-        return move(rows.stacked(), mask.device)
     lengths = move(rows.lengths, mask.device)
     if rows.longest is None:
         samples.refuse_if(name, (lengths > mask.shape[1]).any())

@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import as_array, as_tensor, library_of
 from rlmetrics._inputs.masks import Mask
 from rlmetrics._inputs.samples import Samples
 
@@ -30,11 +28,6 @@ def count_turns(mask: Mask, samples: Samples) -> Tensor:
 
 def number_turns(mask: Tensor, samples: Samples) -> Turns | None:
     """On a CPU, where looking costs no wait, it returns `None` if no sample has several turns."""
-    if mask.is_cpu and samples.segments is None:
-        flags = mask.numpy()
-        runs = np.count_nonzero(flags[:, 1:] > flags[:, :-1]) + np.count_nonzero(flags[:, 0])
-        if runs <= np.count_nonzero(flags.any(1)):
-            return None
     starts = _starts(mask, samples.segments)
     turns = samples.per_sample(starts)
     if mask.is_cpu and not (turns > 1).any():
@@ -44,12 +37,7 @@ def number_turns(mask: Tensor, samples: Samples) -> Turns | None:
 
 def _starts(mask: Tensor, segments: Tensor | None) -> Tensor:
     """Mark the first token of each run. A run ends with its packed sample."""
-    flags = as_array(mask)
-    goes_on = flags[:, :-1]
+    goes_on = mask[:, :-1]
     if segments is not None:
-        goes_on = goes_on & as_array(segments[:, 1:] == segments[:, :-1])
-    library = library_of(flags)
-    starts = library.empty_like(flags)
-    starts[:, :1] = flags[:, :1]
-    library.greater(flags[:, 1:], goes_on, out=starts[:, 1:])
-    return as_tensor(starts)
+        goes_on = goes_on & (segments[:, 1:] == segments[:, :-1])
+    return mask > torch.nn.functional.pad(goes_on, (1, 0)) if mask.numel() else mask

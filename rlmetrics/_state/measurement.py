@@ -99,22 +99,28 @@ def on_host(parts: Sequence[DeviceRows]) -> Sequence[DeviceRows]:
 
 
 class Measurement(NamedTuple):
-    """The parts of one call, and a bool scalar per argument that is true if it must be refused."""
+    """The parts of a call, and a bool per argument that is true if the call must be refused.
+
+    Joined calls have one bool each, and the parts leave the refused ones out already.
+    """
 
     device: torch.device
     parts: Sequence[DeviceRows]
     faults: Mapping[str, Tensor]
 
     def screened(self) -> "Measurement":
-        """Empty all parts if there is a fault, and keep the faults that are or may be true."""
-        if not self.faults:
-            return self
+        """Empty all parts if every call is refused, and keep the faults that are or may be true."""
+        faults = self.faults
         if self.device.type == "cpu":  # where looking costs no wait
-            faults = {name: fault for name, fault in self.faults.items() if fault}
-            return Measurement(self.device, () if faults else self.parts, faults)
-        refused = torch.stack(list(self.faults.values())).any()
+            faults = {name: fault for name, fault in faults.items() if fault.any()}
+        if not faults:
+            return Measurement(self.device, self.parts, faults)
+        refused = torch.stack(list(faults.values())).any(0)
+        refused = refused.all() if refused.ndim else refused
+        if self.device.type == "cpu":
+            return Measurement(self.device, () if refused else self.parts, faults)
         parts = [
             part._replace(rows=part.layout.empty(self.device).where(refused, part.rows))
             for part in self.parts
         ]
-        return Measurement(self.device, parts, self.faults)
+        return Measurement(self.device, parts, faults)

@@ -1,15 +1,17 @@
 """Holds small calls back, so that the maths is done once for many.
 
-A step's first call of each kind is measured at once, which raises whatever is wrong with the kind
-itself. So a step of single calls copies nothing.
+A step's first call of each kind is measured at once, so a step of single calls copies nothing.
 """
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import torch
+
 from rlmetrics._devices import current_stream, on_stream
+from rlmetrics._inputs.call import Call
+from rlmetrics._inputs.joining import own_tensors, shape_if_small
 from rlmetrics._locks import Lock
-from rlmetrics._tracker.small_calls import SmallCall
 from rlmetrics.metrics._spec import MetricSpec
 
 _MAX_CALLS = 1024
@@ -19,82 +21,72 @@ _MAX_CALLS_OF_ALL = 1 << 14
 _MAX_KINDS = 2048
 
 
-class Batch:
+class Backlog:
     """Held calls of one kind. `names` has the user's own names for their arguments."""
 
-    def __init__(self, spec: MetricSpec, call: SmallCall, names: Mapping[str, str]) -> None:
-        self.spec, self.names, self.device = spec, names, call.device
-        self.stream = current_stream(call.device)
+    def __init__(
+        self, spec: MetricSpec, names: Mapping[str, str], device: torch.device, stream: Any
+    ) -> None:
+        self.spec, self.names, self.device, self.stream = spec, names, device, stream
         self.clear()
 
     def clear(self) -> None:
-        self.calls: list[SmallCall] = []
-        self.rows = self.width = self.samples = self.prompt_width = self.entries = 0
-
-    def has_room_for(self, call: SmallCall) -> bool:
-        return (
-            len(self.calls) < _MAX_CALLS
-            and (self.rows + call.rows) * max(self.width, call.width) <= _MAX_SLOTS
-            and (self.samples + call.count) * max(self.prompt_width, call.prompt_width)
-            <= _MAX_SLOTS
-        )
-
-    def add(self, call: SmallCall) -> None:
-        self.rows, self.width = self.rows + call.rows, max(self.width, call.width)
-        self.samples += call.count
-        self.prompt_width = max(self.prompt_width, call.prompt_width)
-        self.calls.append(call.copied())
+        self.calls: list[Call] = []
+        self.samples = self.width = self.entries = 0
 
 
 class HeldCalls:
-    """Any thread may use it. A call that has returned is in the step that closes next.
+    """An open step's small calls. Any thread may use it, and a call that it took is in the step
+    that closes next.
 
     Args:
-        measure: Records a batch's calls, and clears the batch in the same moment.
+        measure: Records a backlog's calls, and clears it in the same moment.
     """
 
-    def __init__(self, measure: Callable[[Batch], None]) -> None:
+    def __init__(self, measure: Callable[[Backlog], None]) -> None:
         self._measure, self._lock = measure, Lock()
-        self._batches: dict[Hashable, Batch] = {}
+        self._backlogs: dict[Hashable, Backlog] = {}
         self._calls = self._entries = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_batches": {}}  # it has been flushed, and streams do not pickle
+        return {**vars(self), "_backlogs": {}}  # it has been flushed, and streams do not pickle
 
-    def hold(self, kind: Hashable, call: SmallCall) -> bool:
-        """Keep a copy of the call, if one of its kind has been measured in this step."""
+    def hold(self, spec: MetricSpec, call: Call, names: Mapping[str, str]) -> bool:
+        """Keep a small call, unless it is the step's first of its kind."""
+        if (shape := shape_if_small(call)) is None:
+            return False
+        stream = current_stream(call.device)
+        kind = id(spec), shape.kind, stream, *names.items()
         with self._lock:
-            batch = self._batches.get((kind, current_stream(call.device)))
-            if batch is None:
+            if (backlog := self._backlogs.get(kind)) is None:
+                if len(self._backlogs) < _MAX_KINDS:
+                    self._backlogs[kind] = Backlog(spec, names, call.device, stream)
                 return False
-            if not batch.has_room_for(call):
-                self._flush(batch)
+            slots = (backlog.samples + call.count) * max(backlog.width, shape.width)
+            if len(backlog.calls) >= _MAX_CALLS or slots > _MAX_SLOTS:
+                self._flush(backlog)
             if self._entries > _MAX_ENTRIES_OF_ALL or self._calls > _MAX_CALLS_OF_ALL:
                 self.flush()
-            entries = call.entries
-            self._calls, self._entries = self._calls + 1, self._entries + entries
-            batch.entries += entries
-            batch.add(call)
+            own_tensors(call)
+            self._calls, self._entries = self._calls + 1, self._entries + shape.entries
+            backlog.entries += shape.entries
+            backlog.samples += call.count
+            backlog.width = max(backlog.width, shape.width)
+            backlog.calls.append(call)
             return True
-
-    def admit(self, kind: Hashable, batch: Batch) -> None:
-        """Hold later calls of a kind, of which one has been measured."""
-        with self._lock:
-            if len(self._batches) < _MAX_KINDS:
-                self._batches.setdefault((kind, batch.stream), batch)
 
     def flush(self, *, only: MetricSpec | None = None, ends_step: bool = False) -> None:
         """Measure the calls of all metrics, or `only` of one."""
         with self._lock:
-            for batch in list(self._batches.values()):
-                if only is None or only is batch.spec:
-                    self._flush(batch)
+            for backlog in list(self._backlogs.values()):
+                if only is None or only is backlog.spec:
+                    self._flush(backlog)
             if ends_step:
-                self._batches, self._calls, self._entries = {}, 0, 0
+                self._backlogs, self._calls, self._entries = {}, 0, 0
 
-    def _flush(self, batch: Batch) -> None:
-        calls, entries = len(batch.calls), batch.entries
+    def _flush(self, backlog: Backlog) -> None:
+        calls, entries = len(backlog.calls), backlog.entries
         if calls:
-            with on_stream(batch.device, batch.stream):
-                self._measure(batch)
+            with on_stream(backlog.device, backlog.stream):
+                self._measure(backlog)
         self._calls, self._entries = self._calls - calls, self._entries - entries

@@ -5,23 +5,22 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
 from rlmetrics._compile import never_traced
 from rlmetrics._inputs.bad_values import RefusedInputError
+from rlmetrics._inputs.call import Call
+from rlmetrics._inputs.joining import join
 from rlmetrics._locks import Lock
 from rlmetrics._state import collective
+from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import TableName
 from rlmetrics._timing.accelerator import peak_memory
 from rlmetrics._timing.stopwatch import Stopwatch
 from rlmetrics._timing.timesheet import Lap
-from rlmetrics._tracker import device_calls, refusals
-from rlmetrics._tracker.held_calls import Batch, HeldCalls
-from rlmetrics._tracker.joining import join
+from rlmetrics._tracker import refusals
+from rlmetrics._tracker.held_calls import Backlog, HeldCalls
 from rlmetrics._tracker.pending import Pending, Unread
 from rlmetrics._tracker.settings import Settings
-from rlmetrics._tracker.small_calls import recognise
 from rlmetrics._tracker.times import TIMES, rank_times
 from rlmetrics._tracker.workers import WorkerMerger, without_unnamed
 from rlmetrics.metrics._limiter import CardinalityLimiter
@@ -124,19 +123,15 @@ class OpenStep:
         positional: Sequence[Any] = (),
     ) -> None:
         """Like `record`, but what is wrong at the call is always raised."""
-        small = recognise(spec, arguments) or device_calls.recognise(spec, arguments)
-        kind = small and (id(spec), small.kind, *names.items())
-        if small and self._held.hold(kind, small):
-            self._count([spec.name])
-            return
         with spec.plain_torch():
-            measurement = spec.checked_measure(*positional, **arguments).screened()
-            refused = refusals.fault_parts(_counted_as(spec), measurement.faults, names)
-            self._own.add([*measurement.parts, *refused])
-        if measurement.parts or measurement.faults:
+            call = spec.checked_measure(*positional, **arguments)
+            if isinstance(call, Call) and self._held.hold(spec, call, names):
+                self._count([spec.name])
+                return
+            parts = _parts_of(spec, call, names)
+            self._own.add(parts)
+        if parts:
             self._count([spec.name])
-        if small:
-            self._held.admit(kind, Batch(spec, small, names))
 
     def add_gradients(self, module: Any, loss_scale: Any) -> None:
         spec = self._settings.specs.gradients
@@ -299,22 +294,16 @@ class OpenStep:
         kept = (self._settings.specs.gradients.name, refusals.FAULTS, refusals.NOTICES)
         return data.only(lambda name: name.metric in kept)
 
-    def _measure_held(self, batch: Batch) -> None:
-        """Whoever causes this did nothing wrong, so a failure is only warned of."""
-        spec = batch.spec
+    def _measure_held(self, backlog: Backlog) -> None:
+        """Measure held calls. A failure warns, because the current caller did not cause it."""
+        spec = backlog.spec
         try:
             with spec.plain_torch():
-                arguments, faults = join(batch.calls)
-                measurement = spec.measure(**arguments)
-                # Refused calls are filler rows already. If all are, not even a call may count.
-                if faults:
-                    all_refused = torch.stack(list(faults.values())).any(0).all()
-                    measurement = measurement._replace(faults={"": all_refused}).screened()
-                refused = refusals.fault_parts(_counted_as(spec), faults, batch.names)
-                self._own.add([*measurement.parts, *refused], then=batch.clear)
+                parts = _parts_of(spec, join(backlog.calls), backlog.names)
+                self._own.add(parts, then=backlog.clear)
         except Exception as error:
-            lost = {_counted_as(spec): len(batch.calls)}
-            self.notify(refusals.describe(error), lost, batch.clear)
+            lost = {_counted_as(spec): len(backlog.calls)}
+            self.notify(refusals.describe(error), lost, backlog.clear)
 
     def _count(self, calls: Collection[str]) -> None:
         with self._lock:
@@ -323,6 +312,14 @@ class OpenStep:
 
     def _bound(self, snapshot: Snapshot) -> Snapshot:
         return self._context.limiter.bound(snapshot, for_anyone=True)
+
+
+def _parts_of(
+    spec: MetricSpec, call: Call | Measurement, names: Mapping[str, str]
+) -> list[DeviceRows]:
+    """What a call adds to the step: its sums, and the count of what was refused."""
+    measurement = spec.measurement_of(call).screened()
+    return [*measurement.parts, *refusals.fault_parts(_counted_as(spec), measurement.faults, names)]
 
 
 def _counted_as(spec: MetricSpec) -> str:

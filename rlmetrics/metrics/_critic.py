@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rlmetrics._inputs.batch import Batch
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import By, Data
 from rlmetrics._inputs.tokens import read_tokens
 from rlmetrics._state.fields import Moments
@@ -52,11 +52,14 @@ class CriticSpec(BuiltinSpec):
         by: Any = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
-    ) -> Measurement:
+    ) -> Call:
         given = {"values": values, "returns": returns}
-        batch = Batch(*read_tokens(given, mask, sample_mask, cu_seqlens), by)  # flat is one sample
-        predicted, actual = (batch.values[name].double() for name in given)
-        return self.reduce(batch, values=predicted, returns=actual, errors=actual - predicted)
+        return read_tokens(given, mask, sample_mask, cu_seqlens).read_by(by)  # flat is one sample
+
+    def summarise(self, call: Call) -> Measurement:
+        predicted, actual = (call.tokens[name].double() for name in ("values", "returns"))
+        terms = {"values": predicted, "returns": actual, "errors": actual - predicted}
+        return self._reduced(call, call.selected(), (), terms)
 
 
 class CriticStats(StandaloneMetric):

@@ -9,7 +9,7 @@ from torch import Tensor
 from rlmetrics._arrays import masked_max
 from rlmetrics._devices import common_device
 from rlmetrics._inputs.convert import By, Data, to_tensor
-from rlmetrics._inputs.slices import Slices
+from rlmetrics._inputs.slices import Slices, read_axes
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
 from rlmetrics._state.fields import Max
 from rlmetrics._state.measurement import Measurement
@@ -93,7 +93,7 @@ class LogitSpec(BuiltinSpec):
             "largest_kl": masked_max(kl, finite),
         }
         parts = [self._main_part(found, samples.device)]
-        if slices := Slices(by, samples):
+        if slices := Slices(read_axes(by, samples.count), samples.device):
             parts += self._slice_parts(slices, {n: samples.total(x) for n, x in terms.items()})
         return Measurement(samples.device, parts, samples.faults)
 
@@ -117,7 +117,9 @@ def read_logits(
             require_same_shape(**{_TOKENS: js, "mask": mask})
             mask = _by_sample(mask)
         js, kl, agrees = map(_by_sample, (js, kl, agrees))
-    batch = read_tokens({_TOKENS: js, "kl": kl, "agrees": agrees}, mask, sample_mask, cu_seqlens)
+    batch = TokenBatch.of(
+        read_tokens({_TOKENS: js, "kl": kl, "agrees": agrees}, mask, sample_mask, cu_seqlens)
+    )
     if _TOKENS in batch.samples.faults:  # logits are never ragged, so it is the mask's misfit
         batch.samples.refuse_if("mask", batch.samples.faults.pop(_TOKENS))
     return batch

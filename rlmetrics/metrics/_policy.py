@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _validate
-from rlmetrics._arrays import AnyArray, as_array, masked_max, masked_min, masked_moments
+from rlmetrics._arrays import masked_max, masked_min, masked_moments
 from rlmetrics._devices import move
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import By, Data
 from rlmetrics._inputs.ragged import Ragged, Rows
 from rlmetrics._inputs.rows import to_rows
-from rlmetrics._inputs.slices import Slices
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
 from rlmetrics._state.fields import Max, Min, Moments
 from rlmetrics._state.measurement import Measurement
@@ -29,9 +29,6 @@ from rlmetrics.metrics._standalone.metric import StandaloneMetric
 ClipLevel = Literal["token", "sequence"]
 
 _PER_TOKEN = ("logprobs", "old_logprobs", "ref_logprobs", "entropy", "advantages")
-_COUNTS = {"clipped_low", "clipped_high", "invalid"} | {
-    f"{term}_tokens" for term in ("ratio", "clip", "ref", "entropy")
-}
 
 
 @dataclass(frozen=True)
@@ -128,7 +125,7 @@ class PolicySpec(BuiltinSpec):
         by: Any = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
-    ) -> Measurement:
+    ) -> Call:
         inputs = (logprobs, old_logprobs, ref_logprobs, entropy, advantages)
         given = {n: value for n, value in zip(_PER_TOKEN, inputs, strict=True) if value is not None}
         if logprobs is None and (old_logprobs is not None or ref_logprobs is not None):
@@ -138,22 +135,23 @@ class PolicySpec(BuiltinSpec):
                 "There is nothing to record. Pass `advantages`, `entropy`, or `logprobs` with "
                 "`old_logprobs` or `ref_logprobs`."
             )
-        values, selected, samples = read_policy(given, mask, sample_mask, cu_seqlens)
+        return _read(given, mask, sample_mask, cu_seqlens).read_by(by)
 
+    def summarise(self, call: Call) -> Measurement:
+        (values, selected, samples), slices = TokenBatch.of(call), call.slices
+        if "advantages" in call.columns:
+            per_token = samples.per_token(call.column("advantages"))
+            values["advantages"] = per_token.expand(selected.shape)
         if self.clip_level == "sequence" and values.keys() >= {"old_logprobs", "advantages"}:
             gap, valid = _gap(values["logprobs"], values["old_logprobs"], selected)
             mean_gap = samples.total(gap) / samples.total(valid).clamp(min=1)
             values["clipped_gap"] = samples.per_token(mean_gap).expand(selected.shape)
 
-        slices = Slices(by, samples)
         parts, per_sample = [], dict[str, Tensor]()
         # In blocks, because the temporaries take about a hundred bytes per token.
         for at in blocks(selected.shape, block_size(samples.device)):
             found, terms = self._block({name: x[at] for name, x in values.items()}, selected[at])
             for name, term in terms.items():
-                if name in _COUNTS and term.is_cpu and samples.segments is None:
-                    # float32 counts a block exactly, and spares a copy in float64
-                    term = term.sum(1, keepdim=True)
                 if slices and name in self.slice_fields:
                     term = samples.total(term, at)
                     per_sample[name] = term + per_sample.get(name, 0)
@@ -166,18 +164,18 @@ class PolicySpec(BuiltinSpec):
 
     def _block(
         self, values: dict[str, Tensor], selected: Tensor
-    ) -> tuple[dict[str, AnyArray], dict[str, Tensor]]:
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the fields that are no sums, and the per-token terms of those that are.
 
         Masks are floats of 0 or 1, since a CPU's kernels on bools are several times slower.
         """
-        found: dict[str, AnyArray] = {}
+        found: dict[str, Tensor] = {}
         terms: dict[str, Tensor] = {}
         valid: dict[str, Tensor] = {}
         selected = selected.view(torch.uint8).float()
         if "advantages" in values:
             advantage, valid["advantages"] = _finite(values["advantages"], selected)
-            flat, mask = as_array(advantage.flatten()), as_array(valid["advantages"].flatten()) > 0
+            flat, mask = advantage.flatten().double(), valid["advantages"].flatten() > 0
             found["advantage"] = masked_moments(flat, mask)
             found["largest_advantage"] = masked_max(flat, mask)
             found["smallest_advantage"] = masked_min(flat, mask)
@@ -185,7 +183,7 @@ class PolicySpec(BuiltinSpec):
             gap, known = _gap(values["logprobs"], values["old_logprobs"], selected)
             (ratio, kl), valid["old_logprobs"] = ratio_and_kl(gap), known
             terms |= {"ratio_tokens": known, "ratio": ratio.mul_(known), "ppo_kl": kl}
-            flat, mask = as_array(ratio), as_array(known) > 0
+            flat, mask = ratio.double(), known > 0
             found["largest_ratio"] = masked_max(flat, mask)
             found["smallest_ratio"] = masked_min(flat, mask)
             if "advantages" in values:
@@ -220,10 +218,8 @@ def _gap(first: Tensor, second: Tensor, selected: Tensor) -> tuple[Tensor, Tenso
     return first.sub_(second), valid
 
 
-def read_policy(
-    given: Mapping[str, Any], mask: Any, sample_mask: Any, cu_seqlens: Any
-) -> TokenBatch:
-    """Read the inputs, and spread per-sample `advantages` over their samples' tokens."""
+def _read(given: Mapping[str, Any], mask: Any, sample_mask: Any, cu_seqlens: Any) -> Call:
+    """Read the inputs. `advantages` may be one per token, or one per sample."""
     if "advantages" not in given:
         return read_tokens(given, mask, sample_mask, cu_seqlens)
     others = {name: value for name, value in given.items() if name != "advantages"}
@@ -237,14 +233,13 @@ def read_policy(
             per_token = {"advantages": advantages.reshape(-1, 1)}
         return read_tokens(per_token, mask, sample_mask, cu_seqlens)
 
-    batch = read_tokens(others, mask, sample_mask, cu_seqlens, [advantages])
-    count = batch.samples.count
-    came_as_one_row = cu_seqlens is not None or count == 1
-    if came_as_one_row and batch.mask.shape == (1, *advantages.shape) and len(advantages) != count:
-        return read_tokens(per_token, mask, sample_mask, cu_seqlens)  # one flat row of tokens
-    per_sample = batch.samples.vector("advantages", advantages.flatten())
-    batch.values["advantages"] = batch.samples.per_token(per_sample).expand(batch.mask.shape)
-    return batch
+    call = read_tokens(others, mask, sample_mask, cu_seqlens, [advantages])
+    came_as_one_row = cu_seqlens is not None or call.count == 1
+    fills_row = next(iter(call.tokens.values())).shape == (1, *advantages.shape)
+    if came_as_one_row and fills_row and len(advantages) != call.count:
+        return read_tokens(per_token, mask, sample_mask, cu_seqlens)
+    call.read_column("advantages", advantages.flatten())
+    return call
 
 
 def _flat_or_column(rows: Rows) -> Tensor | None:

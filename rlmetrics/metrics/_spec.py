@@ -12,16 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import (
-    AnyArray,
-    as_tensor,
-    masked_max,
-    masked_min,
-    masked_moments,
-    masked_sum,
-)
+from rlmetrics._arrays import masked_max, masked_min, masked_moments, masked_sum
 from rlmetrics._devices import autocast_off, move
 from rlmetrics._inputs.batch import Batch
+from rlmetrics._inputs.call import Call, entries_of
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._inputs.slices import Slices
 from rlmetrics._state.fields import Field, Max, Min, Moments, Sum
@@ -88,39 +82,63 @@ class MetricSpec:
     name: ClassVar[str]
     fields: Sequence[Field] = ()
     keys: Sequence[Key] = ()
-    measure: ClassVar[Callable[..., Measurement]]
+    measure: ClassVar[Callable[..., Call | Measurement]]
 
-    def reduce(self, batch: Batch, /, **terms: Tensor | float) -> Measurement:
+    def reduce(self, batch: Batch, /, **terms: Tensor | float) -> Call:
         """Apply each field's rule to its term, over the selected tokens, in all and per slice.
 
         A term is a tensor with the shape of `batch.mask`, or a Python number for every token. A
         field without a term gets nothing from this call. A token with a NaN argument, or with a
         term that is not finite, is left out of all fields and counted as `invalid_<name>`.
         """
-        rules = {field.name: type(field) for field in self.fields}
-        if unknown := terms.keys() - rules.keys():
+        if unknown := terms.keys() - {field.name for field in self.fields}:
             raise ValueError(
                 f"`reduce` got a term for {min(unknown)!r}, but the fields of {self.name!r} are "
-                f"{list(rules)}."
+                f"{[field.name for field in self.fields]}."
             )
-        samples, valid = batch.samples, batch.mask
-        slices = Slices(batch.by, samples)
-        wide = {id(term): _as_term(name, term, batch) for name, term in terms.items()}
-        for given in batch.values.values():  # a comparison would hide a NaN
-            valid = valid & (given == given) if given.is_floating_point() else valid
-        if wide:
-            valid = valid & is_finite(functools.reduce(torch.add, wide.values()))
-        found = {name: _OF_ALL[rules[name]](wide[id(x)], valid) for name, x in terms.items()}
-        parts = [self._main_part(found | {"invalid": (batch.mask ^ valid).sum()}, samples.device)]
+        call, mask = batch.call, batch.mask
+        call.tokens = {"mask": mask}
+        for name, values in batch.values.items():
+            if values.is_floating_point():
+                call.tokens["argument", name] = values
+        for name, term in terms.items():
+            if isinstance(term, Real):
+                call.options["term", name] = float(term)
+            else:
+                call.tokens["term", name] = _checked_term(name, term, mask)
+        return call
+
+    # What follows is the library's own.
+
+    def summarise(self, call: Call) -> Measurement:
+        """Do the maths on the call that `measure` returned, or on several that were joined."""
+        selected = call.selected()
+        terms = {
+            name: selected.new_full((), number, dtype=torch.float64).expand(selected.shape)
+            for name, number in entries_of(call.options, "term")
+        }
+        terms |= {name: term.double() for name, term in entries_of(call.tokens, "term")}
+        arguments = [values for _, values in entries_of(call.tokens, "argument")]
+        return self._reduced(call, selected, arguments, terms)
+
+    def _reduced(
+        self, call: Call, selected: Tensor, arguments: Sequence[Tensor], terms: Mapping[str, Tensor]
+    ) -> Measurement:
+        """Apply each field's rule to its float64 term."""
+        rules = {field.name: type(field) for field in self.fields}
+        samples, slices, valid = call.samples, call.slices, selected
+        for given in arguments:  # a comparison in a term would hide their NaN
+            valid = valid & (given == given)
+        if terms:
+            valid = valid & is_finite(functools.reduce(torch.add, terms.values()))
+        found = {name: _OF_ALL[rules[name]](term, valid) for name, term in terms.items()}
+        parts = [self._main_part(found | {"invalid": (selected ^ valid).sum()}, samples.device)]
         if slices and (sliced := terms.keys() & self.slice_fields):
             per_sample = {
-                name: _PER_SAMPLE[rules[name]](samples, wide[id(terms[name])], valid)
-                for name in sliced
+                name: _PER_SAMPLE[rules[name]](samples, terms[name], valid) for name in sliced
             }
             parts += self._slice_parts(slices, per_sample)
         return Measurement(samples.device, parts, samples.faults)
-
-    # What follows is the library's own.
 
     def __getstate__(self) -> dict[str, Any]:
         """Keep the settings alone. What was cached may hold lambdas, which do not pickle."""
@@ -130,11 +148,15 @@ class MetricSpec:
             if not isinstance(getattr(type(self), name, None), cached_property)
         }
 
-    def checked_measure(self, /, *args: Any, **kwargs: Any) -> Measurement:
-        measurement: object = self.measure(*args, **kwargs)
-        if not isinstance(measurement, Measurement):
+    def checked_measure(self, /, *args: Any, **kwargs: Any) -> Call | Measurement:
+        """Read a call's arguments. A metric whose calls are never joined measures them at once."""
+        call: object = self.measure(*args, **kwargs)
+        if not isinstance(call, Call | Measurement):
             raise TypeError(f"`{type(self).__name__}.measure` must return `self.reduce(...)`.")
-        return measurement
+        return call
+
+    def measurement_of(self, call: Call | Measurement) -> Measurement:
+        return self.summarise(call) if isinstance(call, Call) else call
 
     def plain_settings(self) -> tuple[object, ...]:
         """The settings whose text is the same in every process, so that ranks can compare them."""
@@ -258,10 +280,10 @@ class MetricSpec:
         return DeviceRows(self.main_table, self.layout, row[None])
 
     def _slice_parts(
-        self, slices: Slices, per_sample: Mapping[str, AnyArray]
+        self, slices: Slices, per_sample: Mapping[str, Tensor]
     ) -> Iterator[DeviceRows]:
         """`per_sample` has `[samples]` values of the `slice_fields`, empty for filler rows."""
-        first = as_tensor(next(iter(per_sample.values())))
+        first = next(iter(per_sample.values()))
         rows = self.slice_layout.pack(per_sample, first.device, (len(first),))
         return slices.parts(self.main_table, self.slice_layout, rows)
 
@@ -302,15 +324,11 @@ _PER_SAMPLE: dict[type[Field], Callable[[Samples, Tensor, Tensor], Tensor]] = {
 }
 
 
-def _as_term(name: str, term: object, batch: Batch) -> Tensor:
-    """Return a term in float64, with the mask's shape and device."""
-    mask = batch.mask
-    if isinstance(term, Real):
-        return mask.new_full((), float(term), dtype=torch.float64).expand(mask.shape)
+def _checked_term(name: str, term: object, mask: Tensor) -> Tensor:
     if not isinstance(term, Tensor) or term.shape != mask.shape:
         got = f"shape {list(term.shape)}" if isinstance(term, Tensor) else f"{term!r:.60}"
         raise ValueError(
             f"The term {name!r} must be a Python number, or a tensor with the shape of "
             f"`batch.mask`, {list(mask.shape)}; got {got}. Leave summing to `reduce`."
         )
-    return move(term, mask.device).double()
+    return move(term, mask.device)

@@ -7,10 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from rlmetrics._inputs.convert import to_list, to_tensor
-from rlmetrics._inputs.samples import Samples
 from rlmetrics._inputs.slices import read_labels
 from rlmetrics._state.fields import Max
 from rlmetrics._state.layout import Layout
@@ -101,7 +99,7 @@ def _listed(name: str, values: Any) -> Sequence[Any]:
 
 
 def _labels(axis: Any, labels: Any, count: int) -> Sequence[Any]:
-    read_labels(f"by[{axis!r}]", labels, Samples("completions", (count,), torch.device("cpu")))
+    read_labels(f"by[{axis!r}]", labels, count)
     listed = labels.tolist() if hasattr(labels, "tolist") else labels
     return [listed] * count if isinstance(listed, str | int) else list(listed)
 

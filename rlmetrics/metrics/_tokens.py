@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Literal, NamedTuple, get_args
 import torch
 
 from rlmetrics import _validate
-from rlmetrics._arrays import as_array, masked_max, masked_min
+from rlmetrics._arrays import masked_max, masked_min
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import By, Data
-from rlmetrics._inputs.lengths import LengthBatch, read_lengths
-from rlmetrics._inputs.slices import Slices
+from rlmetrics._inputs.lengths import count_lengths, read_lengths
 from rlmetrics._inputs.turns import count_turns
 from rlmetrics._state.fields import Max, Min
 from rlmetrics._state.layout import FieldTotals
@@ -125,27 +125,28 @@ class TokenSpec(BuiltinSpec):
         Key("max_turns", "most turns in a sample", lambda t: int(t["most_turns"])),
     )
 
-    def measure(
-        self, *, truncated: Data | None = None, by: Any = None, **lengths: Any
-    ) -> Measurement:
-        batch = _read(**lengths)
-        samples, keep = batch.samples, as_array(batch.samples.keep)
-        slices = Slices(by, samples)
-        per_sample = {"samples": keep} | {part: as_array(x) for part, x in batch.lengths.items()}
+    def measure(self, **arguments: Any) -> Call:
+        return _read(**arguments)
+
+    def summarise(self, call: Call) -> Measurement:
+        batch = count_lengths(call)
+        samples, keep = batch.samples, batch.samples.keep
+        slices = call.slices
+        per_sample = {"samples": keep} | batch.lengths
 
         found = {**batch.totals, **batch.overlaps, "samples": batch.num_samples}
         for part in ("prompt", "generation"):
             found[f"longest_{part}"] = masked_max(per_sample[part], keep)
             found[f"shortest_{part}"] = masked_min(per_sample[part], keep)
-        if truncated is not None:
-            per_sample |= {"truncated": as_array(samples.flags("truncated", truncated)) & keep}
+        if batch.truncated is not None:
+            per_sample |= {"truncated": batch.truncated & keep}
             per_sample["flagged_samples"] = keep
             found |= {
                 "truncated": per_sample["truncated"].sum(),
                 "flagged_samples": found["samples"],
             }
         if batch.generation_mask is not None:
-            turns = as_array(count_turns(batch.generation_mask, samples))
+            turns = count_turns(batch.generation_mask, samples)
             per_sample |= {"turns": turns, "samples_with_turns": keep}
             found |= {"turns": turns.sum(), "samples_with_turns": found["samples"]}
             found["most_turns"] = masked_max(turns, keep)
@@ -192,11 +193,12 @@ class TrainedSpec(BuiltinSpec):
         ),
     )
 
-    def measure(
-        self, *, truncated: Data | None = None, by: Any = None, **lengths: Any
-    ) -> Measurement:
-        batch = _read(**lengths)
-        samples, slices = batch.samples, Slices(by, batch.samples)
+    def measure(self, **arguments: Any) -> Call:
+        return _read(**arguments)
+
+    def summarise(self, call: Call) -> Measurement:
+        batch = count_lengths(call)
+        samples, slices = batch.samples, call.slices
         tokens = functools.reduce(torch.add, batch.lengths.values())
         found = {"samples": batch.num_samples, "tokens": tokens.sum()}
         parts = [self._main_part(found, samples.device)]
@@ -235,14 +237,16 @@ def _read(
     env_lengths: Data | None = None,
     sample_mask: Data | None = None,
     cu_seqlens: Data | None = None,
-) -> LengthBatch:
+    truncated: Data | None = None,
+    by: By | None = None,
+) -> Call:
     parts = {
         "prompt": (prompt_mask, prompt_lengths),
         "generation": (generation_mask, generation_lengths),
     }
     if env_mask is not None or env_lengths is not None:
         parts["env"] = (env_mask, env_lengths)
-    return read_lengths(parts, sample_mask, cu_seqlens)
+    return read_lengths(parts, truncated, sample_mask, cu_seqlens).read_by(by)
 
 
 class TokenTotals(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 
 from rlmetrics import JSDivergence, LogprobMismatch, PolicyStats, RewardStats, TokenCounts
 from rlmetrics._inputs import rows as row_reader
-from rlmetrics._inputs.lengths import read_lengths
+from rlmetrics._inputs.lengths import count_lengths, read_lengths
 from rlmetrics._inputs.tokens import RightPadded
 from rlmetrics.testing import assert_logprob_parity
 from tests.metrics.test_quiet import NoBlockingCopies
@@ -276,7 +276,7 @@ def test_unsigned_lengths_masks_and_offsets(dtype, wrap):
 
 def overlaps(cu_seqlens=None, sample_mask=None, **masks):
     parts = {part: (mask, None) for part, mask in masks.items()}
-    found = read_lengths(parts, sample_mask, cu_seqlens).overlaps
+    found = count_lengths(read_lengths(parts, None, sample_mask, cu_seqlens)).overlaps
     return {pair: int(count) for pair, count in found.items() if count}
 
 

@@ -47,7 +47,7 @@ def test_held_calls_stay_small_beside_a_long_prompt():
     prompt, largest = torch.ones(1, 32_768, dtype=torch.bool), 0
     for _ in range(300):
         tracker.record_logprobs(logprobs, logprobs, prompt_mask=prompt)
-        batches = tracker._run.training._held._batches.values()
+        batches = tracker._run.training._held._backlogs.values()
         largest = max(largest, sum(len(batch.calls) for batch in batches))
     assert largest * prompt.numel() <= 2**19 and tracker.step()["compared_tokens"] == 1200
 

@@ -11,18 +11,19 @@ import torch
 
 from rlmetrics import RLTracker
 from rlmetrics._tracker import held_calls as batching
-from rlmetrics._tracker import open_step as recorder
 from tests.diagnosis.test_cases import disturbed, simulated
+from tests.extend.surprise import Surprise
 from tests.metrics.test_quiet import NoBlockingCopies
 from tests.support.data import without_times
 from tests.support.operators import Operators
+from tests.support.simulated_device import simulated_device
 
 pytestmark = pytest.mark.filterwarnings("ignore:rlmetrics")
 ENVS = ["math", "code", None, 7]
 
 
 def tensor_call(rng, options):
-    """One micro-batch's arguments for the three families that take tensors, a few of them bad."""
+    """One micro-batch's arguments for the metrics that take tensors, a few of them bad."""
     count, width = rng.randint(1, 4), rng.randint(6, 40)
     shape = (1, width) if options["packed"] else (count, width)
     shape = shape[1:] if options["packed"] and rng.random() < 0.5 else shape
@@ -72,6 +73,7 @@ def tensor_call(rng, options):
             {"logprobs": trainer, "old_logprobs": sampler, "advantages": advantages, **shared},
         ),
         ("record_critic", {"values": trainer, "returns": sampler, **shared}),
+        ("record_metric", {"logprobs": sampler, **shared}),
     ]
 
 
@@ -108,12 +110,13 @@ def number_calls(rng):
 
 
 def replay(calls, **settings):
-    tracker = RLTracker(prefix="", on_bad_input="warn", **settings)
+    tracker = RLTracker(prefix="", on_bad_input="warn", metrics=[Surprise()], **settings)
     for method, arguments in calls:
         arguments = copy.deepcopy(
             {k: v.detach() if torch.is_tensor(v) else v for k, v in arguments.items()}
         )
-        getattr(tracker, method)(**arguments)
+        name = ["surprise"] if method == "record_metric" else []
+        getattr(tracker, method)(*name, **arguments)
         for value in [*arguments.values(), *(arguments.get("by") or {}).values()]:
             if torch.is_tensor(value):
                 value.fill_(1)
@@ -138,7 +141,7 @@ def test_joined_calls_give_what_single_ones_give(seed, monkeypatch):
     calls = [call for _ in range(24) for call in (*tensor_call(rng, options), *number_calls(rng))]
     monkeypatch.setattr(batching, "_MAX_CALLS", rng.choice((1, 5, 1024)))
     logs, *details = replay(calls)
-    monkeypatch.setattr(recorder, "recognise", lambda *_: None)
+    monkeypatch.setattr(batching, "shape_if_small", lambda _: None)
     expected, *expected_details = replay(calls)
     assert logs == pytest.approx(expected, rel=1e-5, abs=1e-7)
     assert details == expected_details
@@ -169,7 +172,7 @@ def test_an_episode_in_any_container(form, monkeypatch):
             ("record", {"name": "x", "values": form(one / 7), "weight": torch.tensor(row)}),
         ]
     logs, *details = replay(calls, pass_threshold=0.1, pass_k=[1])
-    monkeypatch.setattr(recorder, "recognise", lambda *_: None)
+    monkeypatch.setattr(batching, "shape_if_small", lambda _: None)
     expected, *expected_details = replay(calls, pass_threshold=0.1, pass_k=[1])
     assert logs == pytest.approx(expected, rel=1e-5, abs=1e-7) and details == expected_details
     assert logs["refused_calls"] >= 2
@@ -211,13 +214,27 @@ def test_joining_never_waits_and_takes_few_operator_calls(packed):
         tracker.step()
 
 
+def test_a_users_metric_is_joined_too():
+    def launches(calls):
+        tracker = RLTracker(metrics=[Surprise()])
+        with simulated_device() as device:
+            logprobs = device.put(-torch.rand(2, 9))
+            device.restart()
+            for _ in range(calls):
+                tracker.record_metric("surprise", logprobs, by={"env": ["a", "b"]})
+            tracker.step()
+            return device.launches
+
+    assert launches(64) / 64 < launches(1) / 4
+
+
 def test_held_calls_are_bounded_and_reach_copies_and_snapshots():
     tracker, row = RLTracker(), torch.full((1, 4096), -1.0)
     for _ in range(300):
         tracker.record_logprobs(row, row)
         tracker.record("x", 1, stats=("count",))
-    batches = tracker._run.training._held._batches.values()
-    assert 0 < max(batch.rows * batch.width for batch in batches) <= 1 << 19
+    batches = tracker._run.training._held._backlogs.values()
+    assert 0 < max(batch.samples * batch.width for batch in batches) <= 1 << 19
     merger = RLTracker()
     for other in (copy.deepcopy(tracker), pickle.loads(pickle.dumps(tracker)), merger):
         if other is merger:

@@ -1,14 +1,16 @@
 """Both sides' log-probs, with the generation mask and the lag that may come beside them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlmetrics._devices import move
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import to_tensor
+from rlmetrics._inputs.masks import has_padded_prompt, read_prompt_mask
 from rlmetrics._inputs.ragged import Ragged, Rows
 from rlmetrics._inputs.rows import to_rows
 from rlmetrics._inputs.samples import Samples
@@ -31,6 +33,8 @@ class Lags(NamedTuple):
 
 
 class LogprobBatch(NamedTuple):
+    """A call's log-probs and what came beside them, once their values are checked."""
+
     trainer: Tensor
     sampler: Tensor
     mask: Tensor
@@ -40,64 +44,91 @@ class LogprobBatch(NamedTuple):
     entropy: Tensor | None
     samples: Samples
     top: TopTokens | None
+    is_padded: Tensor | None  # for each sample, whether its prompt is
 
 
-def read_logprobs(
-    trainer_logprobs: Any,
-    sampler_logprobs: Any,
-    mask: Any,
-    *,
-    generation_mask: Any,
-    policy_lag: Any,
-    prompt_mask: Any,
-    token_ids: Any,
-    trainer_entropy: Any,
-    sample_mask: Any,
-    cu_seqlens: Any,
-    top: Sequence[Any] = (None, None, None),
-) -> LogprobBatch:
-    given = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
-    hints = {"token_ids": token_ids, "trainer_entropy": trainer_entropy}
-    given |= {name: value for name, value in hints.items() if value is not None}
-    tops = _read_tops(top)
+def read_logprobs(arguments: Mapping[str, Any]) -> Call:
+    """Read the arguments of `MismatchSpec.measure`."""
+    given = {name: arguments[name] for name in ("trainer_logprobs", "sampler_logprobs")}
+    given |= {n: arguments[n] for n in ("token_ids", "trainer_entropy") if arguments[n] is not None}
+    tops = _read_tops(arguments)
     given |= {name: rows.numbers for name, rows in tops.items()}
+    mask, generation_mask = arguments["mask"], arguments["generation_mask"]
     has_turns = not isinstance(generation_mask, OneTurn)
     if has_turns and generation_mask is not None:
         if mask is None:
             mask = generation_mask
         elif generation_mask is not mask:
             given["generation_mask"] = generation_mask
-    lag = None if policy_lag is None else _lag_rows(policy_lag)
+    lag, prompt_mask = _lag_rows(arguments["policy_lag"]), arguments["prompt_mask"]
     if isinstance(lag, Ragged) or (lag is not None and lag.ndim > 1):
-        given["policy_lag"] = lag
-    values, selected, samples = read_tokens(
-        given, mask, sample_mask, cu_seqlens, [lag, prompt_mask]
+        given["policy_lag"], lag = lag, None
+    call = read_tokens(
+        given, mask, arguments["sample_mask"], arguments["cu_seqlens"], [lag, prompt_mask]
     )
 
-    generated = selected if has_turns and mask is not None else None
-    if "generation_mask" in values:
-        packed = samples.segments is not None
-        generated = samples.binary("generation_mask", values["generation_mask"], packed=packed)
-        generated = samples.select(generated)
-    lags = None
-    if "policy_lag" in values:
-        lags = _per_token_lags(values["policy_lag"], selected, samples)
-    elif isinstance(lag, Tensor):
-        came_as_one_row = cu_seqlens is not None or samples.count == 1
-        if came_as_one_row and (1, *lag.shape) == selected.shape and len(lag) != samples.count:
-            lags = _per_token_lags(move(lag[None], samples.device), selected, samples)
+    call.options["has_turns"] = has_turns and mask is not None
+    if lag is not None:
+        fills_row = (1, *lag.shape) == call.tokens["trainer_logprobs"].shape
+        if (call.is_pack or call.count == 1) and fills_row and len(lag) != call.count:
+            call.tokens["policy_lag"] = move(lag[None], call.device)
         else:
-            lags = _per_sample_lags(lag, samples)
-    trainer, sampler = values["trainer_logprobs"], values["sampler_logprobs"]
-    ids, entropy = values.get("token_ids"), values.get("trainer_entropy")
+            call.read_column("policy_lag", lag.expand(call.count) if lag.ndim == 0 else lag)
+    if tops:
+        call.unjoined["top"] = tops
+    call.read_by(arguments["by"])
+    if prompt_mask is not None:
+        read_prompt_mask(prompt_mask, call)
+    call.read_labels("sample_ids", arguments["sample_ids"])
+    return call
+
+
+def checked_logprobs(call: Call) -> LogprobBatch:
+    """Check the values of a call from `read_logprobs`."""
+    samples, values, mask = call.samples, call.tokens, call.mask()
+    generated = call.mask("generation_mask") if "generation_mask" in values else None
+    is_padded, lag = has_padded_prompt(call), None
+    if "policy_lag" in values:
+        lag = values["policy_lag"].double()
+        samples.refuse_tokens("policy_lag", _is_bad_lag(lag) & mask)
+    elif "policy_lag" in call.columns:
+        lag = call.column("policy_lag").double()
+        samples.require("policy_lag", ~_is_bad_lag(lag))
+    samples.drop_refused()
+
+    selected = samples.select(mask)
+    if generated is not None:
+        generated = samples.select(generated)
+    elif call.options["has_turns"]:
+        generated = selected
+    lags = None if lag is None else _lags(lag, selected, samples)
+    tops = call.unjoined.get("top", {})
     top_ids, sampled, scored = ((tops[n], values[n]) if n in tops else None for n in TOP_ARGUMENTS)
-    found = TopTokens(top_ids, sampled, scored) if sampled else None
-    return LogprobBatch(trainer, sampler, selected, generated, lags, ids, entropy, samples, found)
+    return LogprobBatch(
+        values["trainer_logprobs"],
+        values["sampler_logprobs"],
+        selected,
+        generated,
+        lags,
+        values.get("token_ids"),
+        values.get("trainer_entropy"),
+        samples,
+        TopTokens(top_ids, sampled, scored) if sampled else None,
+        is_padded,
+    )
 
 
-def _read_tops(given: Sequence[Any]) -> dict[str, TopRows]:
-    named = zip(TOP_ARGUMENTS, given, strict=True)
-    tops = {name: read_top(name, value) for name, value in named if value is not None}
+def pack_places(call: Call) -> Tensor | None:
+    """For each sample of a pack: 1 if it is the first, 2 if it follows, and 0 if it is alone."""
+    if call.is_pack and call.joined:
+        return (call.joined.row + 1).clamp_(max=2) * (call.joined.size > 1)
+    if call.is_pack and call.count > 1:
+        return torch.arange(1, call.count + 1, device=call.device).clamp_(max=2)
+    return None
+
+
+def _read_tops(arguments: Mapping[str, Any]) -> dict[str, TopRows]:
+    tops = {n: read_top(n, arguments[n]) for n in TOP_ARGUMENTS if arguments[n] is not None}
     if tops and "sampler_top_logprobs" not in tops:
         raise ValueError(f"`{next(iter(tops))}` needs `sampler_top_logprobs` beside it.")
     sizes = {name: rows.values.shape[1] for name, rows in tops.items() if len(rows.values)}
@@ -106,28 +137,25 @@ def _read_tops(given: Sequence[Any]) -> dict[str, TopRows]:
     return tops
 
 
-def _lag_rows(policy_lag: Any) -> Rows:
+def _lag_rows(policy_lag: Any) -> Rows | None:
+    if policy_lag is None:
+        return None
     rows = to_rows("policy_lag", policy_lag, may_miss_rows=True)
     if isinstance(rows, Ragged) and not len(rows.lengths):
         return to_tensor("policy_lag", [])
     return rows
 
 
-def _per_sample_lags(lag: Tensor, samples: Samples) -> Lags:
-    lag = samples.vector("policy_lag", lag.expand(samples.count) if lag.ndim == 0 else lag).double()
-    samples.require("policy_lag", ~is_bad_lag(lag))
-    known = samples.keep & (lag == lag)
-    return Lags(known, lag.where(known, 0), lag.where(known, -math.inf))
-
-
-def _per_token_lags(lag: Tensor, selected: Tensor, samples: Samples) -> Lags:
-    lag = lag.double()
-    samples.refuse_if("policy_lag", (is_bad_lag(lag) & selected).any())
+def _lags(lag: Tensor, selected: Tensor, samples: Samples) -> Lags:
+    """`lag` has one entry per sample, or one per token."""
+    if lag.ndim == 1:
+        known = samples.keep & (lag == lag)
+        return Lags(known, lag.where(known, 0), lag.where(known, -math.inf))
     known = selected & (lag == lag)
     count, mean, _ = samples.moments(lag, known).unbind(-1)
     return Lags(count > 0, mean, samples.largest(lag, known), (lag, known))
 
 
-def is_bad_lag(lag: Tensor) -> Tensor:
+def _is_bad_lag(lag: Tensor) -> Tensor:
     """NaN is no fault: it is an unknown lag."""
     return torch.logical_or(lag < 0, lag == math.inf)

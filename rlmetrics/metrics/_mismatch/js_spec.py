@@ -10,7 +10,7 @@ import torch
 
 from rlmetrics import _validate
 from rlmetrics._inputs.convert import Data
-from rlmetrics._inputs.tokens import read_tokens
+from rlmetrics._inputs.tokens import TokenBatch, read_tokens
 from rlmetrics._state.measurement import Measurement
 from rlmetrics._tensors import block_size, blocks
 from rlmetrics.functional._gaps import gap_terms, keep_valid
@@ -60,7 +60,9 @@ class JSSpec(BuiltinSpec):
         cu_seqlens: Data | None = None,
     ) -> Measurement:
         logprobs = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
-        values, selected, samples = read_tokens(logprobs, mask, sample_mask, cu_seqlens)
+        values, selected, samples = TokenBatch.of(
+            read_tokens(logprobs, mask, sample_mask, cu_seqlens)
+        )
         trainer, sampler = values.values()
         added = torch.zeros(len(_SUMS), dtype=torch.float64, device=samples.device)
         for at in blocks(selected.shape, block_size(samples.device)):

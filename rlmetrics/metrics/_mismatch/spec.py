@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rlmetrics import _validate
 from rlmetrics._arrays import AnyArray, as_tensor, masked_max
@@ -15,9 +14,9 @@ from rlmetrics._diagnosis.draws import DRAW_SUMS
 from rlmetrics._diagnosis.histograms import JS_BINS
 from rlmetrics._diagnosis.token_facts import TokenFacts
 from rlmetrics._diagnosis.token_sample import SAMPLE_TOKENS, sample_flags
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import Data
-from rlmetrics._inputs.masks import has_padding
-from rlmetrics._inputs.slices import Slices, read_labels
+from rlmetrics._inputs.slices import numbered
 from rlmetrics._inputs.turns import Turns, number_turns
 from rlmetrics._state.fields import LogSum, Lowest, Max, Moments, Sum
 from rlmetrics._state.layout import FieldTotals
@@ -27,7 +26,12 @@ from rlmetrics.metrics._keys import Concern, Values
 from rlmetrics.metrics._mismatch.copies import HASHES
 from rlmetrics.metrics._mismatch.evidence import keep_evidence
 from rlmetrics.metrics._mismatch.excerpts import EXCERPT_TOKENS, EXCERPTS, HEAD
-from rlmetrics.metrics._mismatch.inputs import LogprobBatch, read_logprobs
+from rlmetrics.metrics._mismatch.inputs import (
+    LogprobBatch,
+    checked_logprobs,
+    pack_places,
+    read_logprobs,
+)
 from rlmetrics.metrics._mismatch.keys import KEYS
 from rlmetrics.metrics._mismatch.sums import (
     ENTROPY,
@@ -92,25 +96,15 @@ class MismatchSpec(BuiltinSpec):
         sampler_top_ids: Data | None = None,
         sampler_top_logprobs: Data | None = None,
         trainer_top_logprobs: Data | None = None,
-        pack_places: Tensor | None = None,
-    ) -> Measurement:
-        """`pack_places` is for packs that were joined; see `sample_flags`."""
-        batch = read_logprobs(
-            trainer_logprobs,
-            sampler_logprobs,
-            mask,
-            generation_mask=generation_mask,
-            policy_lag=policy_lag,
-            prompt_mask=prompt_mask,
-            token_ids=token_ids,
-            trainer_entropy=trainer_entropy,
-            sample_mask=sample_mask,
-            cu_seqlens=cu_seqlens,
-            top=(sampler_top_ids, sampler_top_logprobs, trainer_top_logprobs),
-        )
-        samples, slices = batch.samples, Slices(by, batch.samples)
-        padded = None if prompt_mask is None else has_padding("prompt_mask", prompt_mask, samples)
-        ids = {} if sample_ids is None else {IDS: read_labels("sample_ids", sample_ids, samples)}
+    ) -> Call:
+        return read_logprobs(locals())
+
+    def summarise(self, call: Call) -> Measurement:
+        batch = checked_logprobs(call)
+        samples, slices, padded = batch.samples, call.slices, batch.is_padded
+        # Without an id, a sample is known by its row in its own call.
+        given_ids = call.labels.get("sample_ids", call.joined.row if call.joined else None)
+        ids = {} if given_ids is None else {IDS: numbered(given_ids, call.device)}
         per_sample = {"samples": samples.keep}
         if batch.lags is not None:
             per_sample |= {"lag": batch.lags.mean, "lag_samples": batch.lags.known}
@@ -132,12 +126,8 @@ class MismatchSpec(BuiltinSpec):
                 None if turns is None else turns.per_token,
             )
             lag = None if batch.lags is None else batch.lags.mean.where(batch.lags.known, -1)
-            if pack_places is None and cu_seqlens is not None and samples.count > 1:
-                pack_places = torch.arange(1, samples.count + 1, device=samples.device).clamp_(
-                    max=2
-                )
             tiles = Tiles(batch.mask, compiled=self.compile)
-            flags = sample_flags(padded, lag, pack_places)
+            flags = sample_flags(padded, lag, pack_places(call))
             added = mismatch_sums(
                 facts,
                 samples,

@@ -1,28 +1,23 @@
 """A user's own values: one number, one per sample, or one per token."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from rlmetrics._devices import move
 from rlmetrics._inputs.batch import form_of, listed, read_per_sample
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import to_tensor
 from rlmetrics._inputs.rows import is_row
-from rlmetrics._inputs.tokens import TokenBatch, read_tokens
+from rlmetrics._inputs.tokens import read_tokens
 
 # Takes the place of `None` in a list, which must stay apart from NaN: only that is invalid.
 _MISSING = -1.2345678901234567e308
 
 
-class Weights(NamedTuple):
-    """One for each value, from calls that were joined."""
-
-    weights: list[float]
-
-
-def read_values(values: Any, mask: Any, sample_mask: Any, cu_seqlens: Any) -> TokenBatch:
-    """Read any form as `[rows, length]`. The batch's mask leaves out what is missing."""
+def read_values(values: Any, mask: Any, sample_mask: Any, cu_seqlens: Any, weight: Any) -> Call:
+    """Read any form as `[rows, length]`. `weight` only helps to choose the device."""
     form = form_of(values, cu_seqlens)
     if form == "per sample" and cu_seqlens is not None and mask is not None:
         form = form_of(mask, cu_seqlens)  # a packed row may have as many slots as samples
@@ -32,18 +27,24 @@ def read_values(values: Any, mask: Any, sample_mask: Any, cu_seqlens: Any) -> To
         values = [values]
     values, has_missing, missing_rows = _mark_missing(listed(values))
     if form == "per token":
-        batch = read_tokens({"values": values}, mask, sample_mask, cu_seqlens)
+        call = read_tokens({"values": values}, mask, sample_mask, cu_seqlens, [weight])
+        if missing_rows and len(missing_rows) == call.count:
+            call.columns["is_missing"] = torch.from_numpy(np.array(missing_rows))
     else:
-        batch = read_per_sample(
-            {"values": to_tensor("values", values).reshape(-1)}, mask, sample_mask
-        )
-    selected, samples = batch.mask, batch.samples
-    if has_missing:
-        selected = selected & (batch.values["values"] != _MISSING)
-    if form == "per token" and missing_rows and len(missing_rows) == samples.count:
-        is_there = ~torch.from_numpy(np.array(missing_rows))
-        selected = selected & samples.per_token(move(is_there, samples.device))
-    return batch._replace(mask=selected)
+        flat = to_tensor("values", values).reshape(-1)
+        call = read_per_sample({"values": flat}, mask, sample_mask, [weight])
+    call.options["has_missing"] = has_missing
+    return call
+
+
+def selected_values(call: Call) -> Tensor:
+    """The mask of the values that count, which leaves out the missing ones."""
+    selected = call.selected()
+    if call.options["has_missing"]:
+        selected = selected & (call.tokens["values"] != _MISSING)
+    if "is_missing" in call.columns:
+        selected = selected & ~call.samples.per_token(call.column("is_missing"))
+    return selected
 
 
 def _mark_missing(values: Any) -> tuple[Any, bool, list[bool]]:

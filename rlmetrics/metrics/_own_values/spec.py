@@ -12,23 +12,11 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _validate
-from rlmetrics._arrays import (
-    AnyArray,
-    as_array,
-    as_tensor,
-    cast,
-    joined,
-    library_of,
-    masked_max,
-    masked_min,
-    masked_moments,
-    masked_sum,
-)
-from rlmetrics._devices import common_device, move
+from rlmetrics._arrays import masked_max, masked_min, masked_moments, masked_sum
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import Data, to_tensor
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._inputs.slices import Slices
-from rlmetrics._inputs.tokens import TokenBatch
 from rlmetrics._state.fields import Max, Min, Moments
 from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import DeviceRows, Measurement
@@ -42,7 +30,7 @@ from rlmetrics.metrics._keys import (
     Key,
     Values,
 )
-from rlmetrics.metrics._own_values.inputs import Weights, read_values
+from rlmetrics.metrics._own_values.inputs import read_values, selected_values
 from rlmetrics.metrics._spec import SKETCH, BuiltinSpec, Tables, main_layout, sums
 
 OWN = "own:"  # the start of such a metric's name
@@ -132,17 +120,30 @@ class OwnValueSpec(BuiltinSpec):
         values: Data | float | None,
         mask: Data | None = None,
         *,
-        weight: float | Tensor | Weights | None = None,
+        weight: float | Tensor | None = None,
         by: Any = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
-    ) -> Measurement:
-        batch = read_values(values, mask, sample_mask, cu_seqlens)
-        if weight is None:
-            samples, slices = batch.samples, Slices(by, batch.samples)
-            parts = self.parts(batch.values["values"], batch.mask, samples, slices)
-            return Measurement(samples.device, list(parts), samples.faults)
-        return self._weighted(batch, weight, by)
+    ) -> Call:
+        call = read_values(values, mask, sample_mask, cu_seqlens, weight).read_by(by)
+        if weight is not None:
+            amount, size = to_tensor("weight", weight), call.tokens["values"].numel()
+            if self.stats != ("mean",) or not size == call.count == amount.numel() == 1:
+                raise ValueError(
+                    "`weight` is one number, and goes with one value and with the mean alone. Got "
+                    f"{amount.numel()} for {size} values, and stats={self.stats}. For other stats, "
+                    "pass the values themselves with a mask."
+                )
+            call.columns["weight"] = amount.reshape(1)
+        return call
+
+    def summarise(self, call: Call) -> Measurement:
+        if "weight" in call.columns:
+            parts = self._with_slices(_weighted(call), call.samples, call.slices)
+        else:
+            selected = selected_values(call)
+            parts = self.parts(call.tokens["values"], selected, call.samples, call.slices)
+        return Measurement(call.device, list(parts), call.faults)
 
     def parts(
         self, values: Tensor, selected: Tensor, samples: Samples, slices: Slices
@@ -154,7 +155,9 @@ class OwnValueSpec(BuiltinSpec):
         if len(values) > height:
             pieces = list(zip(values.split(height), selected.split(height), strict=True))
         found = [_per_sample(*piece, samples) for piece in pieces]
-        per_sample = {name: joined([each[name] for each in found]) for name in found[0]}
+        per_sample = found[0]
+        if len(found) > 1:
+            per_sample = {name: torch.cat([each[name] for each in found]) for name in per_sample}
         yield from self._with_slices(per_sample, samples, slices)
         if self.sketch is not None:
             name, valid = TableName(self.name, SKETCH), selected & is_finite(values.double())
@@ -205,51 +208,23 @@ class OwnValueSpec(BuiltinSpec):
             return stat
         return self.key if stat == "mean" else f"{self.key}_{stat}"
 
-    def _weighted(self, batch: TokenBatch, weight: Any, by: Any) -> Measurement:
-        are_joined = isinstance(weight, Weights)
-        amount = to_tensor("weight", weight.weights if are_joined else weight)
-        size = len(amount) if are_joined else 1
-        if self.stats != ("mean",) or batch.mask.numel() != size or amount.numel() != size:
-            raise ValueError(
-                "`weight` is one number, and goes with one value and with the mean alone. Got "
-                f"{amount.numel()} for {batch.mask.numel()} values, and stats={self.stats}. For "
-                "other stats, pass the values themselves with a mask."
-            )
-        device = common_device([batch.mask, amount])
-        samples = Samples("values", (size,), device)
-        samples.faults = {name: move(fault, device) for name, fault in batch.samples.faults.items()}
-        value, selected, amount = (
-            move(x, device).reshape(size) for x in (batch.values["values"], batch.mask, amount)
-        )
-        samples.require("weight", (amount >= 0) & (amount < math.inf))
-        selected = selected & (amount > 0)  # the mean of an empty micro-batch is NaN, and no fault
-        valid = selected & is_finite(value)
-        count, mean = amount.double().where(valid, 0), value.double().where(valid, 0)
-        per_sample = {
-            "invalid": selected ^ valid,
-            "weighted": valid,
-            "moments": torch.stack([count, mean, torch.zeros_like(mean)], dim=1),
-        }
-        parts = self._with_slices(per_sample, samples, Slices(by, samples))
-        return Measurement(device, list(parts), samples.faults)
-
     def _with_slices(
-        self, per_sample: dict[str, AnyArray], samples: Samples, slices: Slices
+        self, per_sample: dict[str, Tensor], samples: Samples, slices: Slices
     ) -> Iterator[DeviceRows]:
         layout, device = self.slice_layout, samples.device
         rows = layout.pack(per_sample, device, (samples.count,))
-        whole = as_array(rows if samples.count else layout.empty(device)[None])
+        whole = rows if samples.count else layout.empty(device)[None]
         whole = layout.merge(whole)[None] if len(whole) > 1 else whole
-        with_calls = joined([library_of(whole).ones_like(whole[:, :1]), whole], 1)
-        yield DeviceRows(self.main_table, self.layout, as_tensor(with_calls))
+        with_calls = torch.nn.functional.pad(whole, (1, 0), value=1)
+        yield DeviceRows(self.main_table, self.layout, with_calls)
         yield from slices.parts(self.main_table, layout, rows)
 
 
-def _per_sample(values: Tensor, selected: Tensor, samples: Samples) -> dict[str, AnyArray]:
+def _per_sample(values: Tensor, selected: Tensor, samples: Samples) -> dict[str, Tensor]:
     """Reduce some whole rows, or the packed one."""
+    values = values.double()
+    valid = selected & is_finite(values)
     if samples.segments is not None:
-        values = values.double()
-        valid = selected & is_finite(values)
         return {
             "total": samples.total(values.where(valid, 0)),
             "invalid": samples.per_sample(selected ^ valid),
@@ -257,14 +232,29 @@ def _per_sample(values: Tensor, selected: Tensor, samples: Samples) -> dict[str,
             "smallest": -samples.largest(-values, valid),
             "moments": samples.moments(values, valid),
         }
-    rows, chosen = cast(as_array(values), "float64"), as_array(selected)
-    valid = chosen & (abs(rows) < math.inf)
     return {
-        "total": masked_sum(rows, valid, axis=1),
-        "invalid": (chosen ^ valid).sum(1),
-        "largest": masked_max(rows, valid, axis=1),
-        "smallest": masked_min(rows, valid, axis=1),
-        "moments": masked_moments(rows, valid),
+        "total": masked_sum(values, valid, axis=1),
+        "invalid": (selected ^ valid).sum(1),
+        "largest": masked_max(values, valid, axis=1),
+        "smallest": masked_min(values, valid, axis=1),
+        "moments": masked_moments(values, valid),
+    }
+
+
+def _weighted(call: Call) -> dict[str, Tensor]:
+    """Each sample is a mean that was already taken, and has its weight."""
+    samples, weight = call.samples, call.column("weight")
+    samples.require("weight", (weight >= 0) & (weight < math.inf))
+    values = call.tokens["values"].double()
+    # The mean of an empty micro-batch is NaN, and no fault.
+    selected = selected_values(call) & samples.per_token(weight > 0)
+    valid = selected & is_finite(values)
+    is_valid, mean = samples.per_sample(valid) > 0, samples.total(values.where(valid, 0))
+    moments = weight.double().where(is_valid, 0), mean, torch.zeros_like(mean)
+    return {
+        "invalid": samples.per_sample(selected ^ valid),
+        "weighted": is_valid,
+        "moments": torch.stack(moments, dim=1),
     }
 
 

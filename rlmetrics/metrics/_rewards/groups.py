@@ -3,20 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rlmetrics._arrays import (
-    AnyArray,
-    as_array,
-    as_tensor,
-    at_least,
-    columns,
-    library_of,
-    masked_max,
-    masked_min,
-    masked_moments,
-    numbers,
-    padded,
-    unless,
-)
+import torch
+from torch import Tensor
+
+from rlmetrics._arrays import masked_max, masked_min, masked_moments, padded
 
 # Up to this k, pass@k is a product of k fractions, which is exact where it can be. Beyond it,
 # log-gamma keeps the memory from growing with k, at an error of about 1e-16 n log n.
@@ -26,13 +16,13 @@ _LONGEST_PRODUCT = 16
 class Groups(NamedTuple):
     """One entry per group, from its valid rewards."""
 
-    moments: AnyArray
-    largest: AnyArray
-    smallest: AnyArray
-    passes: AnyArray
+    moments: Tensor
+    largest: Tensor
+    smallest: Tensor
+    passes: Tensor
 
 
-def summarise_rows(rewards: AnyArray, valid: AnyArray, passed: AnyArray) -> Groups:
+def summarise_rows(rewards: Tensor, valid: Tensor, passed: Tensor) -> Groups:
     """Summarise `[groups, size]` float64 rewards."""
     return Groups(
         masked_moments(rewards, valid),
@@ -42,7 +32,7 @@ def summarise_rows(rewards: AnyArray, valid: AnyArray, passed: AnyArray) -> Grou
     )
 
 
-def group_fields(groups: Groups, ks: Sequence[int], largest: int) -> dict[str, AnyArray]:
+def group_fields(groups: Groups, ks: Sequence[int], largest: int) -> dict[str, Tensor]:
     """Return what each group adds to each field. No group has more than `largest` samples."""
     size, mean, deviation = groups.moments.T
     is_there = size > 0
@@ -53,34 +43,34 @@ def group_fields(groups: Groups, ks: Sequence[int], largest: int) -> dict[str, A
         "flat_groups": flat,
         "passing_groups": (groups.passes == size) & is_there,
         "failing_groups": (groups.passes == 0) & is_there,
-        "group_std": unless(
-            (deviation / size) ** 0.5, ~flat & is_there & (deviation == deviation), 0
-        ),
+        "group_std": (deviation / size)
+        .sqrt()
+        .where(~flat & is_there & (deviation == deviation), 0),
     }
     fields["judged_groups"], fields["grouped_samples"] = fields["groups"], size
-    fields["group_means"] = columns([size * size, mean, library_of(mean).zeros_like(mean)])
+    fields["group_means"] = torch.stack([size * size, mean, torch.zeros_like(mean)], -1)
     if possible := [k for k in ks if k <= largest]:
-        large = columns([size >= k for k in possible])
-        chances = unless(_pass_chances(size, size - groups.passes, possible), large, 0)
+        large = torch.stack([size >= k for k in possible], -1)
+        chances = _pass_chances(size, size - groups.passes, possible).where(large, 0)
         per_k = {"pass_chances": chances, "pass_squares": chances * chances, "large_groups": large}
         fields |= {name: padded(x, len(ks), 0) for name, x in per_k.items()}
     return fields
 
 
-def _pass_chances(size: AnyArray, failures: AnyArray, ks: Sequence[int]) -> AnyArray:
+def _pass_chances(size: Tensor, failures: Tensor, ks: Sequence[int]) -> Tensor:
     """The chance that k draws without replacement hold a pass, as `[groups, len(ks)]`."""
     all_fail = []
     if short := [k for k in ks if k <= _LONGEST_PRODUCT]:
-        drawn = numbers(size, max(short))
-        next_fails = at_least(failures[:, None] - drawn, 0) / (size[:, None] - drawn)
+        drawn = torch.arange(max(short), device=size.device)
+        next_fails = (failures[:, None] - drawn).clamp(min=0) / (size[:, None] - drawn)
         products = next_fails.cumprod(1)
         all_fail += [products[:, k - 1] for k in short]
     for k in ks[len(short) :]:
         log = _log_factorial(failures) - _log_factorial(size)
         log += _log_factorial(size - k) - _log_factorial(failures - k)
-        all_fail.append(unless(library_of(log).exp(log), failures >= k, 0))
-    return 1 - columns(all_fail)
+        all_fail.append(log.exp().where(failures >= k, 0))
+    return 1 - torch.stack(all_fail, -1)
 
 
-def _log_factorial(values: AnyArray) -> AnyArray:
-    return as_array(as_tensor(values + 1).lgamma())
+def _log_factorial(values: Tensor) -> Tensor:
+    return (values + 1).lgamma()

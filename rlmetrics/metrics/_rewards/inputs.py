@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _validate
-from rlmetrics._devices import common_device
+from rlmetrics._devices import common_device, move
+from rlmetrics._inputs.call import Call, entries_of
 from rlmetrics._inputs.convert import to_tensor
-from rlmetrics._inputs.samples import Samples
-from rlmetrics._inputs.slices import read_group_ids
+from rlmetrics._inputs.samples import Samples, one_each
+from rlmetrics._inputs.slices import group_ids_of
 from rlmetrics._tensors import is_finite
+from rlmetrics.metrics._own_values.spec import check_name
 
 MAX_PARTS = 256
 
@@ -35,8 +37,7 @@ def read_rewards(
     parts: Any,
     passed: Any,
     sample_mask: Any,
-    pass_threshold: float,
-) -> RewardBatch:
+) -> Call:
     values = per_sample("rewards", rewards)
     if values.ndim != 1:
         raise ValueError(
@@ -57,33 +58,46 @@ def read_rewards(
             f'{{"format": scores}}, got a {type(parts).__name__}.'
         )
     device = common_device([values, sample_mask, passed, group_ids, *parts.values()])
-    samples = Samples("rewards", values.shape, device, sample_mask)
-    values = samples.vector("rewards", values)
-    valid = samples.keep & is_finite(values if values.dtype != torch.bool else values.double())
-    if passed is None:
+    call = Call("rewards", values.shape, device, sample_mask)
+    call.columns["rewards"], call.options["group_size"] = values, group_size
+    if passed is not None:
+        call.read_column("passed", per_sample("passed", passed))
+    call.read_labels("group_ids", group_ids)
+    for name, part in parts.items():
+        if part is not None:
+            argument = f"parts[{name!r}]"
+            part = one_each(argument, per_sample(argument, part), call.count, call.source)
+            call.columns["parts", check_name("parts", name)] = part
+    return call
+
+
+def checked_rewards(call: Call, pass_threshold: float) -> RewardBatch:
+    """Check the values of a call from `read_rewards`, and judge its samples."""
+    samples, given = call.samples, call.column("rewards")
+    values = given.double()
+    is_there = is_finite(values)
+    if "passed" not in call.columns:
         # Compared in the rewards' own precision, where 0.1 is not above a threshold of 0.1.
-        verdicts = (values if values.is_floating_point() else values.double()) > pass_threshold
-    else:
-        verdicts = samples.vector("passed", per_sample("passed", passed))
-        if verdicts.dtype != torch.bool:  # a sample without a reward needs no verdict
-            samples.require("passed", (verdicts == 0) | (verdicts == 1) | ~valid)
-    ids, has_group = (None, None) if group_ids is None else read_group_ids(group_ids, samples)
+        verdicts = (given if given.is_floating_point() else values) > pass_threshold
+    elif (verdicts := call.column("passed")).dtype != torch.bool:
+        # A sample without a reward needs no verdict.
+        samples.require("passed", (verdicts == 0) | (verdicts == 1) | ~is_there)
+    samples.drop_refused()
+    ids = has_group = None
+    if "group_ids" in call.labels:
+        ids, has_group = group_ids_of(call.labels["group_ids"], call.device)
     return RewardBatch(
-        values.double(),
-        valid,
+        values,
+        samples.keep & is_there,
         verdicts.bool(),
         ids,
         True if has_group is None else has_group,
-        {n: _part(f"parts[{n!r}]", x, samples) for n, x in parts.items() if x is not None},
+        {name: move(part, call.device) for name, part in entries_of(call.columns, "parts")},
         samples,
     )
 
 
 def per_sample(name: str, values: Any) -> Tensor:
-    """A reward model gives `[batch, 1]`."""
+    """Convert one value per sample. A reward model gives them as `[batch, 1]`."""
     tensor = to_tensor(name, values)
     return tensor[:, 0] if tensor.shape[1:] == (1,) else tensor
-
-
-def _part(name: str, values: Any, samples: Samples) -> Tensor:
-    return samples.vector(name, per_sample(name, values))

@@ -32,7 +32,7 @@ def fresh_ids(samples: int, group_size: int, device: torch.device) -> Tensor:
 
 
 def groups_of(table: Table) -> Groups:
-    rows, spans = table.rows, OPEN_GROUP.spans
+    rows, spans = torch.from_numpy(table.rows.copy()), OPEN_GROUP.spans
     passes, largest, negated = (rows[:, spans[n].start] for n in ("passes", "largest", "smallest"))
     return Groups(rows[:, spans["reward"]], largest, -negated, passes)
 

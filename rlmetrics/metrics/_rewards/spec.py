@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from rlmetrics import _validate
-from rlmetrics._arrays import as_array, masked_max, masked_min, masked_moments, unless
+from rlmetrics._arrays import masked_max, masked_min, masked_moments
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.slices import Slices
 from rlmetrics._state.fields import ALL_ROWS, Max, Min, Moments, Sum
@@ -20,10 +21,10 @@ from rlmetrics._state.sketch import COUNT
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Table, TableName
 from rlmetrics.metrics._keys import Key
-from rlmetrics.metrics._own_values.spec import check_name, own_value_spec
+from rlmetrics.metrics._own_values.spec import own_value_spec
 from rlmetrics.metrics._rewards.binary import BETWEEN_FAIL_AND_PASS
 from rlmetrics.metrics._rewards.groups import group_fields, summarise_rows
-from rlmetrics.metrics._rewards.inputs import RewardBatch, read_rewards
+from rlmetrics.metrics._rewards.inputs import RewardBatch, checked_rewards, read_rewards
 from rlmetrics.metrics._rewards.open_groups import OPEN, OPEN_GROUP, TOO_MANY, fresh_ids, groups_of
 from rlmetrics.metrics._spec import BuiltinSpec, main_layout, sums
 
@@ -194,19 +195,22 @@ class RewardSpec(BuiltinSpec):
         passed: Data | None = None,
         by: Any = None,
         sample_mask: Data | None = None,
-    ) -> Measurement:
+    ) -> Call:
+        return read_rewards(rewards, group_size, group_ids, parts, passed, sample_mask).read_by(by)
+
+    def summarise(self, call: Call) -> Measurement:
         threshold = BETWEEN_FAIL_AND_PASS if self.pass_threshold is None else self.pass_threshold
-        batch = read_rewards(rewards, group_size, group_ids, parts, passed, sample_mask, threshold)
-        samples, slices = batch.samples, Slices(by, batch.samples)
-        scores, valid, verdicts = map(as_array, (batch.rewards, batch.valid, batch.passed))
+        batch, group_size = checked_rewards(call, threshold), call.options["group_size"]
+        samples, slices, has_verdicts = batch.samples, call.slices, "passed" in call.columns
+        scores, valid, verdicts = batch.rewards, batch.valid, batch.passed
         found = {
-            "samples": as_array(samples.keep).sum(),
+            "samples": samples.keep.sum(),
             "reward": masked_moments(scores, valid),
             "largest": masked_max(scores, valid),
             "smallest": masked_min(scores, valid),
             "passes": (verdicts & valid).sum(),
         }
-        if passed is not None:
+        if has_verdicts:
             found["given_verdicts"] = found["reward"][0]
         if group_size is not None:
             rows = (x.reshape(-1, group_size) for x in (scores, valid, verdicts))
@@ -216,18 +220,18 @@ class RewardSpec(BuiltinSpec):
         elif batch.group_ids is None:
             found["ungrouped"] = found["reward"]
         elif isinstance(batch.has_group, torch.Tensor):
-            found["ungrouped"] = masked_moments(scores, valid & ~as_array(batch.has_group))
+            found["ungrouped"] = masked_moments(scores, valid & ~batch.has_group)
 
         measured = [self._main_part(found, samples.device)]
         if slices:
             per_sample = {"reward": masked_moments(scores[:, None], valid[:, None])}
-            if passed is not None:
+            if has_verdicts:
                 per_sample["given_verdicts"] = per_sample["reward"][:, 0]
             measured += self._slice_parts(slices, per_sample)
         if batch.group_ids is not None or (group_size is not None and slices):
             measured += self._open_groups(batch, group_size, slices)
         for name, values in batch.parts.items():
-            metric = own_value_spec(PART + check_name("parts", name))
+            metric = own_value_spec(PART + name)
             applies = samples.keep & (values == values)
             measured += metric.parts(values[:, None], applies[:, None], samples, slices)
         return Measurement(samples.device, measured, samples.faults)
@@ -250,12 +254,12 @@ class RewardSpec(BuiltinSpec):
         self, batch: RewardBatch, group_size: int | None, slices: Slices
     ) -> Iterator[DeviceRows]:
         """Give each sample's share of its group, to be merged by id."""
-        samples, rewards = batch.samples, as_array(batch.rewards)
-        counted = as_array(batch.valid & batch.has_group)
+        samples, rewards = batch.samples, batch.rewards
+        counted = batch.valid & batch.has_group
         share = {
-            "passes": as_array(batch.passed) & counted,
-            "largest": unless(rewards, counted, -math.inf),
-            "smallest": unless(rewards, counted, math.inf),
+            "passes": batch.passed & counted,
+            "largest": rewards.where(counted, -math.inf),
+            "smallest": rewards.where(counted, math.inf),
             "reward": masked_moments(rewards[:, None], counted[:, None]),
         }
         rows = OPEN_GROUP.pack(share, samples.device, (samples.count,))
@@ -268,8 +272,7 @@ class RewardSpec(BuiltinSpec):
 
     def _closed(self, table: Table, *, sliced: bool) -> Table:
         groups = groups_of(table)
-        with np.errstate(all="ignore"):
-            fields = group_fields(groups, self.pass_k, largest=int(groups.moments[:, 0].max()))
+        fields = group_fields(groups, self.pass_k, largest=int(groups.moments[:, 0].max()))
         layout = self.slice_layout if sliced else self.layout
-        rows = layout.row(fields, (len(table),))
+        rows = layout.pack(fields, groups.moments.device, (len(table),)).numpy()
         return Table(layout, rows, table.labels, table.codes, np.zeros_like(table.items))

@@ -104,7 +104,7 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
 
     def _record(self, spec: MetricSpec, /, *args: Any, **kwargs: Any) -> None:
         with spec.plain_torch():
-            measurement = spec.checked_measure(*args, **kwargs)
+            measurement = spec.measurement_of(spec.checked_measure(*args, **kwargs))
             self._absorb(self._format.of_call(_with_known_faults(measurement)))
 
     def _absorb(self, incoming: Tensor) -> None:

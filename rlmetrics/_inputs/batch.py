@@ -109,7 +109,7 @@ def read_per_sample(
         flags = to_rows("mask", mask)
         if isinstance(flags, Ragged):
             flags = flags.values.new_empty([size or 0 for size in flags.shape])  # to be refused
-        flags = one_each("mask", torch.atleast_1d(flags), call.count, call.source)
+        flags = one_each("mask", torch.atleast_1d(flags), call.count, call.describe)
         call.tokens["mask"] = move(flags, device)[:, None]
     for name, x in values.items():
         call.tokens[name] = _each(name, x, call)[:, None]
@@ -120,7 +120,7 @@ def _each(name: str, values: Tensor, call: Call) -> Tensor:
     """Read one value per sample, or one for all."""
     if values.shape != (call.count,):
         values = values if values.ndim else values.expand(call.count)
-        values = one_each(name, values, call.count, call.source)
+        values = one_each(name, values, call.count, call.describe)
     return move(values, call.device)
 
 

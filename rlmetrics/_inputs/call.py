@@ -53,7 +53,7 @@ class Call:
         cu_seqlens: Any = None,
     ) -> None:
         self.device, self.count = device, shape[0] or 0
-        self.source = f"`{name}` has {describe_shape(shape)}"
+        self._name, self._shape = name, shape
         self.tokens: dict[Name, Tensor] = {}
         self.columns: dict[Name, Tensor] = {}
         self.labels: dict[str, LabelColumn] = {}
@@ -70,11 +70,17 @@ class Call:
         if sample_mask is not None:
             self.read_column("sample_mask", sample_mask)
 
+    def describe(self) -> str:
+        """Say where the number of samples comes from, for an error."""
+        if self.is_pack and self.offsets is not None:
+            return f"`cu_seqlens` describes {self.count} samples"
+        return f"`{self._name}` has {describe_shape(self._shape)}"
+
     def _read_offsets(self, shape: Sequence[int | None], offsets: Tensor) -> None:
         if len(shape) != 2 or shape[0] != 1 or shape[1] is None:
             raise ValueError(
-                f"With `cu_seqlens`, tokens are packed in one row, but {self.source}. Pass shape "
-                "[total] or [1, total], or leave `cu_seqlens` out."
+                f"With `cu_seqlens`, tokens are packed in one row, but {self.describe()}. Pass "
+                "shape [total] or [1, total], or leave `cu_seqlens` out."
             )
         if offsets.ndim != 1 or len(offsets) < (2 if shape[1] else 1):
             raise ValueError(
@@ -82,7 +88,6 @@ class Call:
                 "to the number of packed tokens."
             )
         self.offsets, self.slots, self.count = offsets, shape[1], len(offsets) - 1
-        self.source = f"`cu_seqlens` describes {self.count} samples"
 
     def lay_end_to_end(self, lengths: Tensor, slots: int) -> None:
         """Put samples of these lengths in one row of `slots`, as `cu_seqlens` would."""
@@ -91,12 +96,13 @@ class Call:
     def require_rows(self, name: str, shape: Sequence[int | None]) -> None:
         if len(shape) == 0 or shape[0] != self.count:
             raise ValueError(
-                f"`{name}` has {describe_shape(shape)}, but {self.source}. Pass one row per sample."
+                f"`{name}` has {describe_shape(shape)}, but {self.describe()}. Pass one row per "
+                "sample."
             )
 
     def read_column(self, name: str, value: Any) -> None:
         """Read one number per sample."""
-        self.columns[name] = one_each(name, value, self.count, self.source)
+        self.columns[name] = one_each(name, value, self.count, self.describe)
 
     def read_labels(self, name: str, value: Any) -> None:
         if value is not None:
@@ -110,7 +116,9 @@ class Call:
     def samples(self) -> Samples:
         """The samples on the device. Asking for them begins the checking of values."""
         if self._samples is None:
-            self._samples = Samples(self.count, self.device, self.source, self.faults, self.joined)
+            self._samples = Samples(
+                self.count, self.device, self.describe(), self.faults, self.joined
+            )
             if self.offsets is not None:
                 self._samples.unpack(self.offsets, self.slots, is_checked=not self.is_pack)
             if "sample_mask" in self.columns:

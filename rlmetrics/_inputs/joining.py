@@ -34,21 +34,23 @@ def shape_if_small(call: Call) -> Shape | None:
     if call.unjoined or not 0 < call.count <= MAX_SAMPLES:
         return None
     kind: list[Hashable] = [call.device, call.is_pack, *call.options.items(), *call.faults]
-    entries = width = 0
+    entries = largest = 0
     offsets = {} if call.offsets is None else {"offsets": call.offsets}
     for group in (call.tokens, call.columns, call.labels, call.by, offsets):
-        kind.append(len(group))
-        for name, value in group.items():
+        kind += (len(group), *group)
+        for value in group.values():
             if isinstance(value, list):
-                kind.append(name)
                 entries += call.count
+                kind.append(None)
                 continue
-            size, device = value.numel(), value.device
-            if not 0 < size <= MAX_ENTRIES or not (value.is_cpu or device == call.device):
+            size, is_on_host = value.numel(), value.is_cpu
+            if not 0 < size <= MAX_ENTRIES or not (is_on_host or value.device == call.device):
                 return None
-            kind.append((name, value.dtype, device))
-            entries, width = entries + size, max(width, size // call.count)
-    return Shape(tuple(kind), entries, width)
+            kind += (value.dtype, is_on_host)
+            entries += size
+            if size > largest:
+                largest = size
+    return Shape(tuple(kind), entries, largest // call.count)
 
 
 def own_tensors(call: Call) -> None:

@@ -18,14 +18,14 @@ _FLAT_ROWS = "Each row must be a flat list with one number per token."
 
 def to_rows(name: str, value: Any, *, may_miss_rows: bool = False) -> Rows:
     """Convert per-token data, whose rows may differ in length. Nothing is padded."""
-    if isinstance(value, Ragged):
-        return value
     if isinstance(value, Tensor):
         if not value.is_nested:
             return to_tensor(name, value)
         if value.layout == torch.jagged:
             return _from_jagged(name, value)
         value = value.unbind()
+    elif isinstance(value, Ragged):
+        return value
     elif isinstance(value, np.ndarray) and value.dtype == object:
         value = value.tolist()
     items = from_column(value)

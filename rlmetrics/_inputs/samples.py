@@ -1,6 +1,7 @@
 """The samples of one call: which count, which tokens belong to each, and what is wrong in them."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +25,13 @@ def is_not_binary(values: Tensor) -> Tensor:
     return (values != 0) & (values != 1)
 
 
-def one_each(name: str, value: Any, count: int, source: str) -> Tensor:
+def one_each(name: str, value: Any, count: int, source: Callable[[], str]) -> Tensor:
     """Convert one number per sample. `source` says where their count comes from."""
     vector = to_tensor(name, value)
     if vector.shape != (count,):
         raise ValueError(
-            f"`{name}` has shape {list(vector.shape)}, but {source}. Pass one value per sample, "
-            f"with shape [{count}]."
+            f"`{name}` has shape {list(vector.shape)}, but {source()}. Pass one value per "
+            f"sample, with shape [{count}]."
         )
     return vector
 
@@ -149,7 +150,7 @@ class Samples:
 
     def vector(self, name: str, value: Any) -> Tensor:
         """Read one number per sample."""
-        return move(one_each(name, value, self.count, self._source), self.device)
+        return move(one_each(name, value, self.count, lambda: self._source), self.device)
 
     def flags(self, name: str, values: Tensor) -> Tensor:
         """Check one flag of any dtype per sample, and return them as bools."""

@@ -30,7 +30,7 @@ def common_shape(given: Mapping[str, Rows], has_padded_mask: bool) -> tuple[str,
     first = padded[0] if padded else next(iter(given))
     source, shape = given[first], shape_of(given[first])
     for name in padded:
-        if shape_of(given[name]) != shape:
+        if given[name].shape != shape and shape_of(given[name]) != shape:
             raise mismatch(given, first, name)
     if len(shape) > 2:
         raise ValueError(

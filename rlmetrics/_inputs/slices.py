@@ -78,6 +78,8 @@ def read_axes(by: Any, count: int) -> dict[str, LabelColumn]:
 
 def read_labels(name: str, value: Any, count: int) -> LabelColumn:
     """Read one label per sample, or one for all."""
+    if isinstance(value, str | int):
+        return [_label(name, value)] * count
     if isinstance(value, list | tuple) and value and all(map(torch.is_tensor, value)):
         value = to_tensor(name, value)
     if isinstance(value, Tensor):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rlmetrics._compile import never_traced
+from rlmetrics._devices import autocast_off
 from rlmetrics._inputs.bad_values import RefusedInputError
 from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.joining import join
@@ -123,7 +124,7 @@ class OpenStep:
         positional: Sequence[Any] = (),
     ) -> None:
         """Like `record`, but what is wrong at the call is always raised."""
-        with spec.plain_torch():
+        with spec.without_autograd(), autocast_off():
             call = spec.checked_measure(*positional, **arguments)
             if isinstance(call, Call) and self._held.hold(spec, call, names):
                 self._count([spec.name])
@@ -298,7 +299,7 @@ class OpenStep:
         """Measure held calls. A failure warns, because the current caller did not cause it."""
         spec = backlog.spec
         try:
-            with spec.plain_torch():
+            with spec.without_autograd(), autocast_off():
                 parts = _parts_of(spec, join(backlog.calls), backlog.names)
                 self._own.add(parts, then=backlog.clear)
         except Exception as error:

@@ -3,17 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from numbers import Real
 from typing import Any, ClassVar, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rlmetrics._arrays import masked_max, masked_min, masked_moments, masked_sum
-from rlmetrics._devices import autocast_off, move
+from rlmetrics._devices import move
 from rlmetrics._inputs.batch import Batch
 from rlmetrics._inputs.call import Call, entries_of
 from rlmetrics._inputs.samples import Samples
@@ -251,16 +250,8 @@ class MetricSpec:
                 outcome = f"They are left out, and counted as `{key.name}`."
                 yield Concern(key.name, f"{count} {key.why_invalid}. {outcome}")
 
-    @contextmanager
-    def plain_torch(self) -> Iterator[None]:
-        """Turn autograd and autocast off, as `measure` and the merging of its result need.
-
-        NumPy is kept from warning, since padding and invalid values may hold any number.
-        """
-        with self.without_autograd(), autocast_off(), np.errstate(all="ignore"):
-            yield
-
     def without_autograd(self) -> AbstractContextManager[Any]:
+        """The mode in which `measure` and `summarise` run, with autocast off."""
         return torch.inference_mode()  # each operator call is cheaper than under no_grad
 
     @cached_property

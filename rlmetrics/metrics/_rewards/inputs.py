@@ -66,7 +66,7 @@ def read_rewards(
     for name, part in parts.items():
         if part is not None:
             argument = f"parts[{name!r}]"
-            part = one_each(argument, per_sample(argument, part), call.count, call.source)
+            part = one_each(argument, per_sample(argument, part), call.count, call.describe)
             call.columns["parts", check_name("parts", name)] = part
     return call
 

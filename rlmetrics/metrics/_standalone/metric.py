@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from rlmetrics._compile import never_traced
-from rlmetrics._devices import move, state_device
+from rlmetrics._devices import autocast_off, move, state_device
 from rlmetrics._inputs.bad_values import EXPLANATIONS, RefusedInputError
 from rlmetrics._state import collective
 from rlmetrics._state.measurement import Measurement
@@ -103,7 +103,7 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
         self._record(self._metric, *args, **kwargs)
 
     def _record(self, spec: MetricSpec, /, *args: Any, **kwargs: Any) -> None:
-        with spec.plain_torch():
+        with spec.without_autograd(), autocast_off():
             measurement = spec.measurement_of(spec.checked_measure(*args, **kwargs))
             self._absorb(self._format.of_call(_with_known_faults(measurement)))
 

@@ -1,5 +1,6 @@
 """Turns symptoms into alarms that are raised, worsen and clear, and groups those into incidents."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -103,13 +104,13 @@ class Alarms:
         self._put("raised", Alarm(subject, finding, incident, returns=max(earlier, default=0)))
 
     def not_seen(
-        self, subject: Subject, clear_rows: int, step: int, *, forgets: bool = True
+        self, subject: Subject, clear_rows: int, step: int, *, set_back: float = math.inf
     ) -> None:
-        """Count a row without the symptom. Unless it `forgets`, a gap only sets the count back."""
+        """Count a row without the symptom. One that is pending loses `set_back` of its rows."""
         if subject in self.pending:
             rows, first = self.pending.pop(subject)
-            if not forgets and rows > 0.5:
-                self.pending[subject] = rows - 0.5, first
+            if rows > set_back:
+                self.pending[subject] = rows - set_back, first
         if not (alarm := self.standing.get(subject)):
             return
         since = alarm.quiet_since if alarm.quiet else step
@@ -132,11 +133,13 @@ class Alarms:
 
     def _incident_of(self, subject: Subject, finding: Finding, stride: float) -> int:
         for other in self.standing.values():
-            apart = abs(beginning(finding)[0] - beginning(other.finding)[0])
+            since = beginning(finding)[0]
+            is_close = abs(since - beginning(other.finding)[0]) <= TOGETHER_ROWS * stride
+            had_ended = other.quiet and other.quiet_since <= since
             # One fault can read as several of the diagnosis's causes, as it grows.
             is_one_gap = subject.source == other.subject.source == "diagnosis"
             are_alarms = "ok" not in (finding.severity, other.finding.severity)
-            if are_alarms and (is_one_gap or apart <= TOGETHER_ROWS * stride):
+            if are_alarms and (is_one_gap or (is_close and not had_ended)):
                 return other.incident
         self.incidents += 1
         return self.incidents

@@ -30,6 +30,9 @@ from rlmetrics._migrations.findings import current_monitor_state
 STATE_VERSION = 2
 
 DIAGNOSED_ROWS = 3  # a fault of the diagnosis must last that long; one odd step is no incident
+# What a step without the fault takes off that count. So a fault in every tenth step still adds up,
+# unless its cause is one that healthy runs have now and then.
+_SET_BACK, _SET_BACK_IF_CHANCE, _BY_CHANCE = 0.05, 0.5, ("noise", "outliers")
 
 GONE_ROWS = 20  # of its own, after which a key or a slice that no longer comes has ended
 
@@ -248,7 +251,8 @@ class Monitor:
             alarms.seen(subject, finding, for_rows, step, self._stride())
         for subject in (*alarms.standing, *alarms.pending):
             if subject.source == "diagnosis" and subject not in seen:
-                alarms.not_seen(subject, Check.clear_rows, step, forgets=False)
+                set_back = _SET_BACK_IF_CHANCE if subject.cause in _BY_CHANCE else _SET_BACK
+                alarms.not_seen(subject, Check.clear_rows, step, set_back=set_back)
 
     def _graded(self, finding: Finding, kl: float | None) -> Finding:
         """Apply this monitor's bands, which may be others than a stored diagnosis had."""

@@ -208,16 +208,41 @@ def test_a_lasting_fault_of_the_diagnosis_is_a_finding_and_a_single_step_is_none
     tracker = RLTracker(log_dir=tmp_path)
 
     def record(step):
-        is_hot = step == 5 or 12 <= step < 20
+        is_hot = step == 3 or 25 <= step < 33
         tracker.record_logprobs(
             **simulated(seed=step, sampler=lambda x: x / (0.7 if is_hot else 1))
         )
 
-    _, shown = run(tracker, range(32), record)
+    _, shown = run(tracker, range(45), record)
     (finding,) = tracker.health().findings
-    assert finding.where == {"since_step": 12, "raised_step": 14, "until_step": 20}
+    assert finding.where == {"since_step": 25, "raised_step": 27, "until_step": 33}
     assert finding.cause == "temperature" and len(shown) == 1
     assert rlmetrics.check(tmp_path) == tracker.health() and tuple(CAUSES) == CAUSE_NAMES
+
+
+@pytest.mark.parametrize("every", [3, 10])
+def test_a_fault_that_keeps_coming_back_is_a_finding(every):
+    tracker, sampler = RLTracker(), -3 * torch.rand(8, 32)
+
+    def record(step):
+        tracker.record_logprobs(sampler.roll(int(step > 5 and step % every == 0), 1), sampler)
+
+    run(tracker, range(5 * every + 6), record)
+    assert found(tracker)["shifted"].until_step is None
+
+
+def test_an_error_that_begins_after_another_has_ended_is_an_incident_of_its_own():
+    first, second = (
+        Check(key, lambda rows, key=key: rows[key][-1] and "It is set.", needs=[key], for_rows=1)
+        for key in "ab"
+    )
+    tracker = RLTracker(checks=[first, second])
+
+    def record(step):
+        tracker.record("a", step < 3)
+        tracker.record("b", step > 5)
+
+    assert len(run(tracker, range(8), record)[1]) == len(tracker.health().incidents) == 2
 
 
 def test_an_alarm_of_the_diagnosis_clears_after_a_resume_without_it():

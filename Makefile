@@ -83,7 +83,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml requirements/pins.txt | $(BIN)/python
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[plot]'
 	$(COMPILE)
 	touch $@
 
@@ -111,7 +111,7 @@ build/vllm/.installed: requirements/vllm.txt
 build/oldest/.installed: pyproject.toml requirements/tests.txt
 	$(PYTHON) -m venv build/oldest
 	build/oldest/bin/python -m pip install --quiet uv
-	build/oldest/bin/python -m uv pip install --quiet --resolution lowest-direct --editable .
+	build/oldest/bin/python -m uv pip install --quiet --resolution lowest-direct --editable '.[plot]'
 	build/oldest/bin/python -m uv pip freeze --exclude-editable --exclude setuptools > build/oldest/lowest.txt
 	build/oldest/bin/python -m uv pip install --quiet --upgrade-package setuptools \
 		--constraint build/oldest/lowest.txt --requirement requirements/tests.txt
@@ -120,7 +120,7 @@ build/oldest/.installed: pyproject.toml requirements/tests.txt
 build/newest/.installed: pyproject.toml requirements/tests.txt
 	$(PYTHON) -m venv build/newest
 	build/newest/bin/python -m pip install --quiet uv
-	build/newest/bin/python -m uv pip install --quiet --upgrade --editable '.[trl]' --requirement requirements/tests.txt
+	build/newest/bin/python -m uv pip install --quiet --upgrade --editable '.[plot,trl]' --requirement requirements/tests.txt
 	touch $@
 
 build/trl-0.24/.installed: requirements/trl-0.24.txt

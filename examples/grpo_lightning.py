@@ -145,13 +145,16 @@ def main() -> None:
     if trainer.is_global_zero:
         print(f"Last reward: {trainer.callback_metrics['train/reward']:.2f}")
         metrics_csv = args.log_dir / "metrics.csv"
-        # `make test-gpu` runs this where the package's other dependencies may be missing.
-        if missing := [name for name in ("click", "matplotlib", "orjson") if not find_spec(name)]:
-            print(f"Wrote {metrics_csv}. The plot and the report need {', '.join(missing)}.")
-            return
-        from curves import plot_curves
+        if find_spec("matplotlib"):
+            from curves import plot_curves
 
-        print(f"Wrote {metrics_csv} and {plot_curves(metrics_csv)}", flush=True)
+            print(f"Wrote {metrics_csv} and {plot_curves(metrics_csv)}", flush=True)
+        else:
+            print(f"Wrote {metrics_csv}. To plot it too: pip install matplotlib", flush=True)
+        # `make test-gpu` runs this where the package's other dependencies may be missing.
+        if missing := [name for name in ("click", "orjson") if not find_spec(name)]:
+            print(f"The report needs {' and '.join(missing)}.")
+            return
         # The callback has kept a run record beside the logger's file.
         report = ["report", args.log_dir, "-o", args.log_dir / "report.html"]
         subprocess.run([sys.executable, "-m", "rlmetrics", *report], check=True)

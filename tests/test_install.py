@@ -1,4 +1,4 @@
-"""Installs the package into fresh environments outside the checkout, and runs the callback."""
+"""Installs the package into a fresh environment outside the checkout, and runs the callback."""
 
 import os
 import shutil
@@ -7,12 +7,16 @@ import sys
 import sysconfig
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from tests.support.browser import browser, open_page
 from tests.support.ranks import ROOT
 
+pytestmark = pytest.mark.slow
+
+OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
 PROJECT = """
 import sys
 import callbacks, lightning as L, rlmetrics, torch
@@ -31,6 +35,13 @@ trainer = L.Trainer(accelerator="cpu", max_steps=1, logger=False, callbacks=[cal
 trainer.fit(Module(), [0])
 assert trainer.callback_metrics["train/reward"] == 0.25
 assert rlmetrics.callbacks.__file__.startswith(sys.prefix), rlmetrics.callbacks.__file__
+
+for metric in (rlmetrics.JSDivergence(), rlmetrics.LogprobMismatch()):
+    metric.update([-1.0], [-2.0])
+    try:
+        metric.plot()
+    except ModuleNotFoundError as error:
+        print(error)
 """
 
 
@@ -41,47 +52,50 @@ def run(*command, cwd):
     return done.stdout
 
 
+def contents(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
 @pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    """A git repository of the working tree, and the wheel and the sdist built from it."""
-    folder = tmp_path_factory.mktemp("sources")
-    repository = folder / "repository"
+def repository(tmp_path_factory):
+    """A git repository of the working tree."""
+    folder = tmp_path_factory.mktemp("repository")
     for name in ("rlmetrics", "callbacks"):
         ignore = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(ROOT / name, repository / name, symlinks=True, ignore=ignore)
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=ignore)
     for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, repository)
+        shutil.copy(ROOT / name, folder)
     git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
-        run(*git, *command, cwd=repository)
-    build = "-m", "build", "--no-isolation", "--wheel", "--sdist", "--outdir", folder, repository
-    run(sys.executable, *build, cwd=folder)
-    (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    return {"wheel": wheel, "sdist": sdist, "git": f"git+{repository.as_uri()}"}
+        run(*git, *command, cwd=folder)
+    return folder
 
 
-def test_a_checkout_without_symbolic_links_builds_the_same_wheel(sources, tmp_path):
-    run(
-        "git",
-        "clone",
-        "-c",
-        "core.symlinks=false",
-        sources["git"].removeprefix("git+"),
-        "plain",
-        cwd=tmp_path,
-    )
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    """The wheel that `build` makes by way of an sdist, so that it tests the sdist too."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository, cwd=folder)
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+def test_a_git_url_gives_the_same_wheel(repository, wheel, tmp_path):
+    url = f"git+{repository.as_uri()}"
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, url, cwd=tmp_path)
+    assert contents(tmp_path / wheel.name) == contents(wheel)
+
+
+def test_a_checkout_without_symbolic_links_gives_the_same_wheel(repository, wheel, tmp_path):
+    run("git", "clone", "-c", "core.symlinks=false", repository, "plain", cwd=tmp_path)
     assert (tmp_path / "plain" / "rlmetrics" / "callbacks").is_file()
     run(sys.executable, "-m", "build", "--no-isolation", "--wheel", cwd=tmp_path / "plain")
-    (wheel,) = tmp_path.glob("plain/dist/*.whl")
-    assert sorted(zipfile.ZipFile(wheel).namelist()) == sorted(
-        zipfile.ZipFile(sources["wheel"]).namelist()
-    )
+    assert contents(tmp_path / "plain" / "dist" / wheel.name) == contents(wheel)
 
 
-def test_the_wheel_holds_one_typed_package_with_every_module(sources):
-    names = {
-        name for name in zipfile.ZipFile(sources["wheel"]).namelist() if "dist-info" not in name
-    }
+def test_the_wheel_holds_one_typed_package_with_every_module(wheel):
+    names = {name for name in contents(wheel) if "dist-info" not in name}
     modules = {str(path.relative_to(ROOT)) for path in (ROOT / "rlmetrics").rglob("*.py")}
     modules |= {
         f"rlmetrics/{path.relative_to(ROOT)}" for path in (ROOT / "callbacks").rglob("*.py")
@@ -92,29 +106,36 @@ def test_the_wheel_holds_one_typed_package_with_every_module(sources):
     }
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_the_callback_runs_in_a_project_with_its_own_callbacks_file(sources, tmp_path, source):
-    environment = tmp_path / "environment"
-    venv.create(environment)
-    python = environment / "bin" / "python"
-    # The dependencies are borrowed, to spare gigabytes. The editable install is not: it needs a
-    # .pth file, and those are not read from a folder that is added by another one.
-    (packages,) = environment.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    install = "install", "--no-deps", "--no-build-isolation", "--ignore-installed", sources[source]
-    run(python, "-m", "pip", *install, cwd=tmp_path)
+def environment_without_matplotlib(folder):
+    """Create an environment that borrows this one's other packages, to spare gigabytes."""
+    venv.create(folder)
+    # The editable install is left behind: it needs a .pth file, and those are not read from a
+    # folder that is added by another one.
+    (borrowed := folder / "borrowed").mkdir()
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if not package.name.startswith("matplotlib"):
+            (borrowed / package.name).symlink_to(package)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(str(borrowed))
+    return folder / "bin"
+
+
+def test_it_runs_without_extras_in_a_project_with_its_own_callbacks_file(wheel, tmp_path):
+    programs = environment_without_matplotlib(tmp_path / "environment")
+    python, command = programs / "python", programs / "rlmetrics"
+    run(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", wheel, cwd=tmp_path)
     (tmp_path / "callbacks.py").write_text("REWARD = 0.25\n")
     (tmp_path / "train.py").write_text(PROJECT)
-    run(python, "train.py", cwd=tmp_path)
-    if source != "sdist":
-        run(environment / "bin" / "rlmetrics", "report", "logs", cwd=tmp_path)
-        assert "<h1>" in (tmp_path / "report.html").read_text()
-        rows = "".join(f"{step},{step / 50}\n" for step in range(30))
-        (tmp_path / "log.csv").write_text(f"step,reward\n{rows}")
-        checked = run(environment / "bin" / "rlmetrics", "check", "log.csv", cwd=tmp_path)
-        assert "OK" in checked and "rising" in checked
-        run(environment / "bin" / "rlmetrics", "report", "log.csv", cwd=tmp_path)
-        with browser() as chromium:
-            open_page(chromium, tmp_path / "report.html", 1366)
-            chromium.implicitly_wait(10)
-            assert chromium.find_elements("tag name", "canvas")
+    assert run(python, "train.py", cwd=tmp_path).count("`pip install matplotlib`") == 2
+
+    run(command, "report", "logs", cwd=tmp_path)
+    assert "<h1>" in (tmp_path / "report.html").read_text()
+    rows = "".join(f"{step},{step / 50}\n" for step in range(30))
+    (tmp_path / "log.csv").write_text(f"step,reward\n{rows}")
+    checked = run(command, "check", "log.csv", cwd=tmp_path)
+    assert "OK" in checked and "rising" in checked
+    run(command, "report", "log.csv", cwd=tmp_path)
+    with browser() as chromium:
+        open_page(chromium, tmp_path / "report.html", 1366)
+        chromium.implicitly_wait(10)
+        assert chromium.find_elements("tag name", "canvas")

@@ -16,7 +16,9 @@ def plot_mismatch(totals: FieldTotals, values: Values, axes: Any) -> tuple[Any, 
     try:
         import matplotlib.pyplot as plt
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("Plots need matplotlib: `pip install matplotlib`.") from error
+        raise ModuleNotFoundError(
+            "Plots need matplotlib, which the extra [plot] installs: `pip install matplotlib`."
+        ) from error
     if axes is None:
         _, axes = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
     if np.size(axes) > 2:

@@ -158,7 +158,7 @@ def reward_parts(problem: Problem, response: list[int], from_tool: list[bool]) -
     return {
         "format": float(is_answer and EOS in response and response.count(CALL) == has_tool),
         "call": share_right(response, [*problem.symbols, CALL]) if has_tool else math.nan,
-        "correct": is_answer * share_right(last_turn, [*problem.answer, EOS]),
+        "correct": share_right(last_turn, [*problem.answer, EOS]) if is_answer else 0.0,
     }
 
 

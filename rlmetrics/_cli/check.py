@@ -73,9 +73,8 @@ def _columns(log: Log) -> Iterator[str]:
     ]
     for start, what in (("reward_part/", "reward parts"), ("time/", "phases")):
         if columns := [column for key, column in log.taken.items() if key.startswith(start)]:
-            told.append(
-                f"{what} from {columns[0]}" + f" and {len(columns) - 1} more" * (len(columns) > 1)
-            )
+            more = f" and {len(columns) - 1} more" if len(columns) > 1 else ""
+            told.append(f"{what} from {columns[0]}{more}")
     if told:
         yield f"Columns: {', '.join(told)}."
 
@@ -93,7 +92,7 @@ def _lines(log: Log, health: Health) -> Iterator[str]:
             break_long_words=False,
         )
 
-    rows = f"{log.rows:,} row{'s' * (log.rows != 1)}"
+    rows = "1 row" if log.rows == 1 else f"{log.rows:,} rows"
     about = f"{log.framework}, {rows}, steps {log.span[0]} to {log.span[1]}"
     yield click.style(visible(log.name), bold=True) + f" ({about})"
     verdict, *details = lines_of(health)

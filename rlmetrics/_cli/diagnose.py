@@ -63,7 +63,9 @@ def diagnose(
         with shared.progress_bar(paths) as bar:
             found = examine(paths, renamed, bar.update, shared.warn, folder if output else None)
         if output:
-            title = paths[0].name + (len(paths) > 1) * f" and {len(paths) - 1:,} more"
+            title = paths[0].name
+            if len(paths) > 1:
+                title += f" and {len(paths) - 1:,} more"
             log = RecordLog(title, Record(Path(folder)), {}, Progress(bar.update, shared.warn))
             write_page([log], output, tokenizer=loaded, is_of_dumps=True)
     if as_json:

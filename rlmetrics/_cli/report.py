@@ -44,7 +44,8 @@ def report(
         loaded = load_tokenizer(tokenizer) if tokenizer else None
         verdicts = write_page(logs, output, mute=mute, tokenizer=loaded) if logs else []
     for name, verdict in verdicts:
-        shared.say(f"{name}: " * (len(verdicts) > 1) + f"{verdict.headline}. {verdict.when}")
+        label = f"{name}: " if len(verdicts) > 1 else ""
+        shared.say(f"{label}{verdict.headline}. {verdict.when}")
     if verdicts:
         shared.say(f"Wrote {output}")
-    sys.exit(2 * (len(logs) < len(found)))
+    sys.exit(2 if len(logs) < len(found) else 0)

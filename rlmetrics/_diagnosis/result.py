@@ -114,8 +114,10 @@ class WorstToken:
 
     def __str__(self) -> str:
         about = [f"sample {self.sample!r}", f"position {self.position}"]
-        about += [f"turn {self.turn}"] * (self.turn > 0)
-        about += [f"token {self.token_id}"] * (self.token_id is not None)
+        if self.turn > 0:
+            about.append(f"turn {self.turn}")
+        if self.token_id is not None:
+            about.append(f"token {self.token_id}")
         about += [f"{axis} {value!r}" for axis, value in self.slices.items()]
         logprobs = f"trainer {self.trainer_logprob:.4f}, sampler {self.sampler_logprob:.4f}"
         return f"{', '.join(about)}: {logprobs}"
@@ -147,5 +149,5 @@ class Diagnosis:
     def __str__(self) -> str:
         further = (f"\nAlso {finding}" for finding in self.findings[1:])
         needs = ", ".join(f"{cause} (needs `{need}`)" for cause, need in self.unchecked.items())
-        unchecked = f"\nNot checked: {needs}." * bool(needs)
+        unchecked = f"\nNot checked: {needs}." if needs else ""
         return f"{self.cause} ({self.severity}): {self.message}{''.join(further)}{unchecked}"

@@ -121,7 +121,8 @@ class Series(NamedTuple):
             Level(sum(means[-n:]) / n, n * CHUNK_ROWS, self.rows + 1 - n * CHUNK_ROWS, noise)
             for n in spans
         ]
-        levels += [self.high, self.low] * bool(self.chunks)
+        if self.chunks:
+            levels += [self.high, self.low]
         margin = _CAUTION * noise
         high = max(levels, key=lambda level: level.mean - margin / math.sqrt(level.rows))
         low = min(levels, key=lambda level: level.mean + margin / math.sqrt(level.rows))

@@ -9,7 +9,8 @@ class ReadError(ValueError):
         self.line = line
 
     def of(self, name: object) -> "ReadError":
-        return type(self)(f"{name}{f', line {self.line}' * bool(self.line)}: {self}")
+        place = f"{name}, line {self.line}" if self.line else name
+        return type(self)(f"{place}: {self}")
 
 
 class NotALogError(ReadError):

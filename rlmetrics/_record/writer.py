@@ -77,7 +77,9 @@ class RecordWriter:
             text = ""
             if file.tell() != size:
                 self._keys, self._labels, self._verdict = {}, {}, None
-                text = "\n" * (file.tell() > 0) + _line(self._header)  # it may end in mid-line
+                text = _line(self._header)
+                if file.tell() > 0:  # it may end in mid-line
+                    text = "\n" + text
             if new := [k for k, x in values.items() if x is not None and k not in self._keys]:
                 text += _line({"keys": new, "from": len(self._keys)})
                 self._keys |= dict.fromkeys(new)
@@ -116,7 +118,9 @@ def _append(path: Path, text: str) -> None:
     with path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))
         is_cut = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * is_cut + text.encode())
+        if is_cut:
+            text = "\n" + text
+        file.write(text.encode())
 
 
 def paths_to(earlier_log_dir: str | None, log_dir: str) -> list[str]:

@@ -106,11 +106,11 @@ def _note(runs: Sequence[RunData], key: str, lines: Sequence[dict[str, Any]]) ->
     rows = [len(run.curves[key][0]) for run in runs if key in run.curves]
     windows = sorted({curves.window_of(count) for count in rows} - {1})
     span = " to ".join(f"{size:,}" for size in dict.fromkeys(windows[:1] + windows[-1:]))
-    notes = [f"Bold: mean of {span} rows."] * bool(windows)
-    notes += ["Band: one standard error."] * (
-        len(runs) == 1 and any("errors" in each for each in lines)
-    )
-    notes += ["Hatched: NaN or infinite."] * any(each["nan"] for each in lines)
+    notes = [f"Bold: mean of {span} rows."] if windows else []
+    if len(runs) == 1 and any("errors" in each for each in lines):
+        notes.append("Band: one standard error.")
+    if any(each["nan"] for each in lines):
+        notes.append("Hatched: NaN or infinite.")
     return " ".join(notes)
 
 
@@ -189,7 +189,11 @@ def _evaluations(runs: Sequence[RunData]) -> Iterator[Chart]:
     ]
     for name in sorted(scores, key=len)[:_MAX_EVALUATIONS]:
         lines = [
-            {"name": visible(run.name) * (len(runs) > 1), "style": style % STYLES, "dots": True}
+            {
+                "name": visible(run.name) if len(runs) > 1 else "",
+                "style": style % STYLES,
+                "dots": True,
+            }
             | curves.line(
                 np.array(sorted(found), float),
                 np.array([found[s] for s in sorted(found)]),

@@ -45,7 +45,7 @@ def duration(seconds: float) -> str:
 
 def facts(run: RunData) -> Iterator[tuple[str, str]]:
     noun = "step" if run.record or run.steps[-1] - run.steps[0] < len(run.steps) else "row"
-    yield noun + "s" * (len(run.steps) != 1), f"{len(run.steps):,}"
+    yield noun if len(run.steps) == 1 else f"{noun}s", f"{len(run.steps):,}"
     # Unlike the rows' sum, this has the steps that are missing, or were open at a checkpoint.
     if tokens := run.finite("cumulative_tokens").max(initial=0) or run.totals.get(
         "total_num_tokens"
@@ -60,7 +60,7 @@ def facts(run: RunData) -> Iterator[tuple[str, str]]:
 def notes(run: RunData) -> Iterator[str]:
     if record := run.record:
         if resumes := [f"{start.first_step:,}" for start in record.starts[1:] if start.is_resume]:
-            more = ", …" * (len(resumes) > 10)
+            more = ", …" if len(resumes) > 10 else ""
             yield f"The run was resumed at step {', '.join(resumes[:10])}{more}."
         first = int(run.steps.min() == 1)  # verl counts from 1
         if missing := int(run.steps.max()) + 1 - first - len(run.steps):
@@ -148,24 +148,16 @@ def slice_tables(run: RunData) -> Iterator[Table]:
         shown = sorted(by_size[:_MAX_ROWS], key=labels.__getitem__)
         columns = [column for column in COLUMNS if any(column[1] in sums[name] for name in shown)]
         rewards = {name: run.finite(f"by_{axis}/{name}/reward") for name in shown}
-        has_ends = any(len(each) > 1 for each in rewards.values())
-        rows = [
-            (
-                labels[name],
-                name in marked,
-                [cell(sums[name], *c[1:]) for c in columns] + _ends(rewards[name]) * has_ends,
-            )
-            for name in shown
-        ]
-        headings = [
-            axis,
-            *(heading for heading, *_ in columns),
-            *["reward at start", "at end"] * has_ends,
-        ]
-        note = f"And {len(sums) - len(shown)} smaller ones. " * (len(sums) > len(shown))
-        note += f"`{_POOL}` pools the values that came after the first `max_slices`." * (
-            labels.get(_POOL) == _POOL
-        )
+        headings = [axis, *(heading for heading, *_ in columns)]
+        cells = {name: [cell(sums[name], *c[1:]) for c in columns] for name in shown}
+        if any(len(each) > 1 for each in rewards.values()):
+            headings += ["reward at start", "at end"]
+            for name in shown:
+                cells[name] += _ends(rewards[name])
+        rows = [(labels[name], name in marked, cells[name]) for name in shown]
+        note = f"And {len(sums) - len(shown)} smaller ones. " if len(sums) > len(shown) else ""
+        if labels.get(_POOL) == _POOL:
+            note += f"`{_POOL}` pools the values that came after the first `max_slices`."
         yield Table(f"By {axis}, over the whole run", headings, rows, note)
 
 

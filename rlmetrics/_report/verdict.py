@@ -65,10 +65,10 @@ def all_clear(run: RunData, listed: Sequence[Verdict]) -> Verdict:
     if len(run.health.unchecked) >= len({check.name for check in CHECKS}) - 1:
         return Verdict("none", "Too little was logged for a verdict")
     cleared = sum(each.level == "cleared" for each in listed)
-    when = f"{cleared} incident{'s have' if cleared > 1 else ' has'} cleared." * bool(cleared)
-    return Verdict(
-        "ok", "The run is healthy" + " now" * bool(cleared), when or "No alarm was raised."
-    )
+    if not cleared:
+        return Verdict("ok", "The run is healthy", "No alarm was raised.")
+    when = f"{cleared} incident{'s have' if cleared > 1 else ' has'} cleared."
+    return Verdict("ok", "The run is healthy now", when)
 
 
 def of_gap(run: RunData) -> list[Verdict]:

@@ -17,8 +17,9 @@ def _section(name: str, headline: str, parts: dict[str, str]) -> str:
 def health_causes() -> Iterator[str]:
     for check in CHECKS:
         if check.rule:
+            slices = " Each slice is checked too." if check.per_slice else ""
             parts = {
-                "Raised when:": check.rule + " Each slice is checked too." * check.per_slice,
+                "Raised when:": check.rule + slices,
                 "Why it matters:": check.why,
                 "What to try:": check.advice,
                 "Mute it if": f"{check.mute_if}.",

@@ -47,7 +47,9 @@ def detect(evidence: Evidence) -> Observation | None:
     if not found or len(found) > MAX_POSITION_SHARE * (at.max() + 1) or is_stretch:
         return None
     positions = sorted(found)
-    listed = ", ".join(map(str, positions[:16])) + ", ..." * (len(positions) > 16)
+    listed = ", ".join(map(str, positions[:16]))
+    if len(positions) > 16:
+        listed += ", ..."
     text = f"Most samples have a large gap at the same generated tokens (the first is 0): {listed}."
     return POSITION.observed(text, where={"positions": positions}, advice=_ADVICE)
 

@@ -93,7 +93,8 @@ def _draws(evidence: Evidence) -> Observation | None:
         seen, due, variance = (totals[f"top_{name}_{x}"] for x in ("seen", "due", "variance"))
         sigmas = (seen - due) * math.sqrt(distinct / max(variance, 1.0))
         told = f"{seen:,.0f} times, where the sampler's log-probs give {due:,.0f}."
-        return sigmas * (abs(seen - due) >= MIN_SHIFT * due), seen, told
+        is_sizeable = abs(seen - due) >= MIN_SHIFT * due
+        return sigmas if is_sizeable else 0.0, seen, told
 
     (first, firsts, of_first), (repeat, _, of_repeats) = test("first"), test("repeat")
     if first >= MIN_SIGMAS and firsts >= MIN_GREEDY_SHARE * totals["top_draws"]:

@@ -87,7 +87,7 @@ def unrelated(sums: Numbers, *, is_lagged: bool = False) -> Observation | None:
     """A token's own counterpart predicts it no better than some other token does."""
     correlation, gap = sums.get("prob_pearson", 1.0), sums["logprob_abs_diff_mean"]
     neighbour = _gap_after_shift(sums) or 1.0
-    least = max(MIN_GAP_UNDER_LAG * is_lagged, min(MIN_GAP, sums["sampler_log_ppl"] / 2))
+    least = max(MIN_GAP_UNDER_LAG if is_lagged else 0, min(MIN_GAP, sums["sampler_log_ppl"] / 2))
     is_uncorrelated = correlation < (MAX_CORRELATION_UNDER_LAG if is_lagged else MAX_CORRELATION)
     is_far = gap > HUGE_GAP and neighbour < 1.1
     if not (is_uncorrelated or is_far) or neighbour > MAX_NEIGHBOUR_GAP or gap < least:

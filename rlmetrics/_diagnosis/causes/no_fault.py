@@ -83,13 +83,17 @@ def describe(keys: Numbers, gaps: Gaps, hints: str) -> Observation:
     if lag:
         text = f"The sampler's weights are up to {lag:g} updates behind, and no fault was found."
         return STALE.observed(text, {"policy_lag_max": lag}, advice=STALE.advice + hints)
-    for likely, _, direction, _ in gaps.splits if is_large else ():
-        moved = likely.tally(direction, 0.25)
-        is_common = moved.along >= max(MIN_ONE_SIDED_TOKENS, likely.tokens / 2)
-        if moved.share >= MIN_ONE_SIDED_SHARE and is_common:
-            side = "higher" if direction > 0 else "lower"
-            text = f"Likely tokens are consistently {side} in the trainer, but no known cause fits."
-            return UNKNOWN.observed(text, numbers, advice=UNKNOWN.advice + hints)
+    if is_large:
+        for likely, _, direction, _ in gaps.splits:
+            moved = likely.tally(direction, 0.25)
+            is_common = moved.along >= max(MIN_ONE_SIDED_TOKENS, likely.tokens / 2)
+            if moved.share >= MIN_ONE_SIDED_SHARE and is_common:
+                side = "higher" if direction > 0 else "lower"
+                text = (
+                    f"Likely tokens are consistently {side} in the trainer, "
+                    "but no known cause fits."
+                )
+                return UNKNOWN.observed(text, numbers, advice=UNKNOWN.advice + hints)
     lean = keys["logprob_diff_mean"] / max(keys["logprob_abs_diff_mean"], 1e-300)
     signs = "The gaps go both ways"
     if abs(lean) >= MIN_LEAN:

@@ -65,6 +65,8 @@ def candidates(tokens: Tokens, sizes: Array) -> Iterator[Candidate]:
     if cut := best_cut(facts.position[tokens.is_informative], sizes):
         text = f"From generated token {cut} on, tokens disagree {{}} as much as before."
         # Turns begin at about the same position, and are the likelier cause of the two.
-        cost = math.log(1 + facts.position.max()) + 0.1 * len(sizes) * bool(facts.turn.any())
+        cost = math.log(1 + facts.position.max())
+        if facts.turn.any():
+            cost += 0.1 * len(sizes)
         is_later = facts.position >= cut
         yield Candidate(POSITION, text, is_later, MIN_RATIO, MIN_GAP, {"position": cut}, cost)

@@ -53,11 +53,14 @@ def detect(tokens: Tokens, fitted: Fit | None, *, beside_penalty: bool) -> Obser
         return None
     value = math.exp(fitted.log_temperature)
     sharper, flatter = ("sampler", "trainer") if value < 1 else ("trainer", "sampler")
-    return TEMPERATURE.observed(
+    text = (
         f"The {sharper}'s distribution is sharper than the {flatter}'s: the sampler's temperature "
         f"is {'about' if fitted.has_entropy else 'roughly'} {value:.2f} times the trainer's."
-        + " Pass `trainer_entropy` for a closer value."
-        * (not fitted.has_entropy),
+    )
+    if not fitted.has_entropy:
+        text += " Pass `trainer_entropy` for a closer value."
+    return TEMPERATURE.observed(
+        text,
         {"explained_by_temperature": fitted.explained, **(signs.evidence if signs else {})},
         estimate={"temperature": value},
     )

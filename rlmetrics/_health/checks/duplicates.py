@@ -14,7 +14,7 @@ def _copies(rows: Rows) -> Symptom | None:
     share, tokens = shares.values[-1], latest.get(inputs.LENGTH, 0)
     if samples := latest.get("health/compared_samples"):
         tokens = latest["compared_tokens"] / samples
-    surprisal = tokens * latest.get("sampler_log_ppl", 0) * (1 + bool(rows.alarm))
+    surprisal = tokens * latest.get("sampler_log_ppl", 0) * (2 if rows.alarm else 1)
     are_short_copies = share >= MIN_SHARE_IF_SHORT and surprisal >= MIN_SURPRISAL_IF_SHORT
     are_short_copies &= latest.get(inputs.NO_SIGNAL, 0) == 1
     if not (are_short_copies or (share >= MIN_SHARE and surprisal >= MIN_SURPRISAL)):

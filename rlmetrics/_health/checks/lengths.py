@@ -134,7 +134,7 @@ def _shrunk(rows: Rows) -> Symptom | None:
         before = quantile((chunk.median for chunk in earlier), 0.3)  # not that of a blow-up
     else:
         return None
-    if latest >= MAX_SHRUNK * (1 + bool(rows.alarm)) * before or _pays(rows):
+    if latest >= MAX_SHRUNK * (2 if rows.alarm else 1) * before or _pays(rows):
         return None
     if not rows.alarm and -length.sigmas(Level(before, WINDOW), 5) < MIN_SHRINK_SIGMAS:
         return None

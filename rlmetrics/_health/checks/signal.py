@@ -37,7 +37,7 @@ def is_solved(rows: Rows, *, is_standing: bool = False) -> bool:
     best, worst = rows.series("reward_max"), rows.series("reward_min")
     top = max(reward.most, best.most) if best.rows else reward.most
     bottom = min(reward.least, worst.least) if worst.rows else reward.least
-    gap = SOLVED_GAP * (top - bottom) * (1 + is_standing)
+    gap = SOLVED_GAP * (top - bottom) * (2 if is_standing else 1)
     return (
         top - bottom > 1e-9 * abs(top)
         and top - max(reward.mean(MIN_ROWS), reward.mean(MAX_ROWS)) < gap

@@ -26,8 +26,9 @@ def _nonfinite(rows: Rows) -> Symptom | None:
         what = dict.fromkeys(
             _NAMES.get(key, "the loss") for key in keys if key != "invalid_rewards"
         )
-        what |= dict.fromkeys(["the gradients"] * has_bad_gradients)
-        texts = [f"Not finite: {', '.join(what)}."] * bool(what)
+        if has_bad_gradients:
+            what["the gradients"] = None
+        texts = [f"Not finite: {', '.join(what)}."] if what else []
         if count := latest.get("invalid_rewards"):
             texts.append(
                 f"{count:.0f} rewards are NaN or infinite. They are left out, and counted as "

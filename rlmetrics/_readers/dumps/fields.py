@@ -50,17 +50,16 @@ def choose_fields(found: Collection[str], names: Mapping[str, str], place: str) 
     wanted = [chosen.get(name, name) for name in (*SIDES, *names)]
     if missing := [repr(name) for name in dict.fromkeys(wanted) if name not in found]:
         listed = ", ".join(f"{name!r:.60}" for name in sorted(found)[:40]) or "none"
-        advice = " Give their names with --name, as in --name trainer_logprobs=old_log_probs."
         if not any("logp" in name.replace("_", "") for name in found) and _TEXT_FIELDS & {*found}:
             raise DumpError(
                 f"{place}: it holds text and no log-probs, as verl's `rollout_data_dir` and TRL's "
                 f"completions do. Save each sample's {TRAINER!r} and {SAMPLER!r}. In verl, those "
                 "are `old_log_probs` and `rollout_log_probs`, with `calculate_log_probs=True`."
             )
-        raise DumpError(
-            f"{place}: lacks {' and '.join(missing)}. The fields that were found: {listed}."
-            + advice * any(side not in chosen for side in SIDES)
-        )
+        message = f"{place}: lacks {' and '.join(missing)}. The fields that were found: {listed}."
+        if any(side not in chosen for side in SIDES):
+            message += " Give their names with --name, as in --name trainer_logprobs=old_log_probs."
+        raise DumpError(message)
     if (loss_mask := chosen.pop("loss_mask", None)) is not None:
         chosen.setdefault("mask", loss_mask)
     if not chosen.keys() & {"mask", "generation_mask"}:

@@ -108,8 +108,9 @@ def match(
     }
     steps = [column for name in STEPS for column in by_name.get(name, ()) if column not in ours]
     steps = [step] if step else steps or [column for column in columns if column == WANDB_STEP]
-    labels = [known.name] * bool(known) if known else []
-    labels += ["rlmetrics"] * (prefix is not None)
+    labels = [known.name] if known else []
+    if prefix is not None:
+        labels.append("rlmetrics")
     complements = frozenset(c for c in ours if plain(c) in inverted and c not in chosen.values())
     framework = " and ".join(labels) or OWN_LOOP.name
     return Columns(
@@ -172,9 +173,10 @@ def _of_framework(
     for key, names in {**framework.names, **framework.complements}.items():
         if name := next((name for name in map(plain, names.split()) if name in by_name), None):
             found[key] = _only(by_name[name])
-    for column in columns if framework.parts else ():
-        spelt = re.sub(r" ?/ ?", "/", column.strip()[:500])
-        part = re.fullmatch(f"(?:train/)?(?:{framework.parts})", spelt, re.IGNORECASE)
-        if part and column not in found.values():
-            found[f"reward_part/{part[part.lastindex or 1]}"] = column
+    if framework.parts:
+        for column in columns:
+            spelt = re.sub(r" ?/ ?", "/", column.strip()[:500])
+            part = re.fullmatch(f"(?:train/)?(?:{framework.parts})", spelt, re.IGNORECASE)
+            if part and column not in found.values():
+                found[f"reward_part/{part[part.lastindex or 1]}"] = column
     return found

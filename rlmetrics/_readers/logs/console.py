@@ -56,7 +56,7 @@ class _Counter:
         has_bars = all(bars) and sum(a == b for a, b in itertools.pairwise(bars)) <= len(bars) / 20
         stride = max(1, round(self.bar / max(1, len(bars))))
         if training and not has_bars:
-            spacing = f" in steps of {stride}, as its progress bar suggests" * (stride > 1)
+            spacing = f" in steps of {stride}, as its progress bar suggests" if stride > 1 else ""
             raw.notes.append(f"The log prints no step, so its rows are numbered{spacing}.")
         epochs: list[float] = []
         for row, bar in self.rows:
@@ -101,8 +101,9 @@ def read_console(text: Text, raw: RawRows) -> None:
     if not raw.rows or len(counter.rows) > len(raw.rows):
         raw.rows.clear()
         counter.numbered(raw)
-    for row in () if raw.rows else own:
-        raw.add(row)
+    if not raw.rows:
+        for row in own:
+            raw.add(row)
 
 
 def _own_row(line: str) -> dict[str, float]:

@@ -80,6 +80,6 @@ class RecordLog(Log):
         if not rows:
             raise ReadError(f"The run record in {self.name} holds no whole step.")
         self.rows, damaged = rows, self.record.damaged_lines
-        self.notes = [f"Lines of the record that are cut off or damaged: {damaged:,}."] * bool(
-            damaged
-        )
+        self.notes = []
+        if damaged:
+            self.notes.append(f"Lines of the record that are cut off or damaged: {damaged:,}.")

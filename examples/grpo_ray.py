@@ -41,7 +41,7 @@ class Episode(NamedTuple):
 
 
 def make_tracker(log_dir: Path | None = None) -> RLTracker:
-    """Trackers that exchange snapshots must agree on their settings."""
+    """The tracker of the trainer or a worker. Those that exchange snapshots need equal settings."""
     return RLTracker(pass_threshold=0.99, num_sampler_devices=2, log_dir=log_dir)
 
 

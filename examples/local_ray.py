@@ -16,7 +16,7 @@ ENVIRONMENT = {
 
 @contextmanager
 def local_ray(num_cpus: int) -> Iterator[None]:
-    """On a real cluster, call `ray.init()` in place of this."""
+    """Run a private Ray during the block. On a real cluster, call `ray.init()` in place of this."""
     try:
         with (
             mock.patch.dict(os.environ, ENVIRONMENT),

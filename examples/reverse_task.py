@@ -36,7 +36,7 @@ def random_prompts(count: int) -> Tensor:
 
 
 def as_text(ids: Tensor, mask: Tensor) -> list[str]:
-    """Symbols are letters, EOS is a full stop, and the separator is an arrow."""
+    """Each row as text: symbols are letters, EOS is a full stop, and the separator an arrow."""
     rows = zip(ids.tolist(), mask.tolist(), strict=True)
     return [
         "".join("abcdef.>"[i] for i, is_token in zip(*row, strict=True) if is_token) for row in rows

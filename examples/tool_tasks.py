@@ -149,7 +149,7 @@ def share_right(tokens: list[int], wanted: list[int]) -> float:
 
 
 def reward_parts(problem: Problem, response: list[int], from_tool: list[bool]) -> dict[str, float]:
-    """Each part lies in [0, 1], and gives partial credit so that learning can start."""
+    """The parts of a reward, each in [0, 1], with partial credit so that learning can start."""
     if EOS in response:
         response = response[: response.index(EOS) + 1]
     has_tool, used_tool = problem.table is not None, any(from_tool)

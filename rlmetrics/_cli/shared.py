@@ -46,7 +46,10 @@ def column_names(options: Sequence[str]) -> dict[str, str]:
 
 
 def progress_bar(paths: Sequence[Path]) -> "tqdm[Any]":
-    """It shows after a second. In a log file, only a long wait is worth a line now and then."""
+    """A bar of the bytes read.
+
+    It shows after a second. In a log file, only a long wait is worth a line now and then.
+    """
     are_files = all(path.is_file() for path in paths)
     return tqdm(
         desc="Reading",
@@ -97,7 +100,7 @@ def cause_of(error: Exception) -> str:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """A traceback would exit with 1, which means a finding."""
+    """Turn errors into messages. A traceback would exit with 1, which means a finding."""
     with warnings.catch_warnings():
         warnings.showwarning = warn  # type: ignore[assignment]
         try:

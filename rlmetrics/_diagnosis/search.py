@@ -30,7 +30,10 @@ _SPLITS = (split_causes.candidates, some_samples.candidates)
 
 
 def find_faults(tokens: Tokens, *, is_part: bool = False) -> list[Observation]:
-    """A part of the samples is searched once more, since two workers may have a fault each."""
+    """Find the faults that these tokens show.
+
+    A part of the samples is searched once more, since two workers may have a fault each.
+    """
     everywhere, fitted = _faults_in(tokens)
     causes = {each.cause for each in everywhere}
     found = [best_split(tokens, gaps, _SPLITS) for gaps in _gaps_to_split(tokens, fitted, causes)]
@@ -68,7 +71,10 @@ def _mimics_penalty(found: Observation) -> bool:
 
 
 def _with_second_part(tokens: Tokens, split: Split, faults: list[Observation]) -> list[Observation]:
-    """Two sets of samples may have a fault each, on both sides of the split or on the worse."""
+    """Add the fault of a second set of samples.
+
+    Two sets of samples may have a fault each, on both sides of the split or on the worse.
+    """
     first, *others = faults
     if first.cause != "some_samples":
         inner = find_faults(tokens[~split.is_worse], is_part=True)
@@ -97,7 +103,7 @@ def _with_second_part(tokens: Tokens, split: Split, faults: list[Observation]) -
 
 
 def _as_clause(each: Observation) -> str:
-    """Its text, to go on from the start of another sentence."""
+    """An observation's text, as the second half of a sentence."""
     return each.text[0].lower() + each.text[1:]
 
 
@@ -125,7 +131,10 @@ def _is_tilted(fitted: Fit) -> bool:
 
 
 def _faults_in(tokens: Tokens) -> tuple[list[Observation], Fit | None]:
-    """Faults that break everything come before the subtle ones."""
+    """The faults of all these tokens, and the temperature's fit.
+
+    Faults that break everything come before the subtle ones.
+    """
     if shifted := misaligned.shifted(tokens.sums):
         return [shifted], None
     fitted = fit(tokens)

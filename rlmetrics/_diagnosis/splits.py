@@ -60,7 +60,10 @@ class Split(NamedTuple):
 def best_split(
     tokens: Tokens, gaps: Array, sources: Sequence[Callable[[Tokens, Array], Iterable[Candidate]]]
 ) -> Split | None:
-    """`gaps` are the informative tokens' own, or what a fit has left of them."""
+    """The split of the tokens that best separates large gaps from small ones.
+
+    `gaps` are the informative tokens' own, or what a fit has left of them.
+    """
     some = tokens.informative
     if len(some) < (MIN_FICKLE_TOKENS if tokens.is_fickle else 2 * MIN_SIDE_TOKENS):
         return None

@@ -21,7 +21,9 @@ class Fit(NamedTuple):
 
 
 def fit(tokens: Tokens, among: Array | None = None) -> Fit | None:
-    """Scaling the logits by `b` gives `d = (1 - b) t + log Z`, and `log Z` follows the entropy.
+    """Fit a temperature to the gaps.
+
+    Scaling the logits by `b` gives `d = (1 - b) t + log Z`, and `log Z` follows the entropy.
 
     Without the entropy, it works in log-odds, where `log Z` nearly cancels. `among` chooses the
     informative tokens to fit.
@@ -51,7 +53,10 @@ def fit(tokens: Tokens, among: Array | None = None) -> Fit | None:
 
 
 def fit_upper_edge(tokens: Tokens) -> Fit | None:
-    """Renormalising only ever lowers a gap, so the highest gaps show the temperature alone."""
+    """Fit a temperature to the highest gaps.
+
+    Renormalising only ever lowers a gap, so the highest gaps show the temperature alone.
+    """
     fitted = fit(tokens)
     for _ in range(4):
         if fitted is None:

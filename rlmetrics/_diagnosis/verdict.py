@@ -213,7 +213,7 @@ def _observe(evidence: Evidence, remembered: Observation | None) -> list[Observa
 
 
 def _beside(local: Observation, tokens: Tokens) -> list[Observation]:
-    """A fault of single tokens would mislead the search for others, which gets the rest."""
+    """A fault of single tokens, and the faults of the other tokens, which it would hide."""
     positions = local.where.get("positions")
     is_hit = np.isin(tokens.facts.position, positions) if positions else tokens.sampler == 0
     rest = tokens[~is_hit]

@@ -2,7 +2,7 @@
 
 
 class ReadError(ValueError):
-    """A file cannot be read. Whoever opened it puts its name in front with `of`."""
+    """An error for a file that cannot be read. `of` puts the file's name in front."""
 
     def __init__(self, cause: str, line: int = 0) -> None:
         super().__init__(cause)
@@ -14,8 +14,8 @@ class ReadError(ValueError):
 
 
 class NotALogError(ReadError):
-    """The file is no training log. A search through a folder passes over it."""
+    """An error for a file that is no training log. A search through a folder passes over it."""
 
 
 class UnknownMetricsError(NotALogError):
-    """The file has steps, but no known metric. It may be a log, so a search mentions it."""
+    """An error for a file with steps but no known metric. A search mentions such a file."""

@@ -106,7 +106,10 @@ def _likeliest(samples: Sequence[_Sample]) -> dict[str, list[Any]]:
 
 
 def _best(top: Top, k: int, added: int | None = None) -> Top:
-    """Ties are common in bfloat16. vLLM lists the sampled token first, which must not win them."""
+    """The `k` likeliest alternatives.
+
+    Ties are common in bfloat16. vLLM lists the sampled token first, which must not win them.
+    """
     kept = sorted(top, key=lambda x: (-x[1], x[0] == added, x[0] or 0))[:k]
     return sorted(kept, key=lambda x: (-x[1], x[0] or 0))
 
@@ -188,7 +191,7 @@ def _tops(entry: Any) -> Any:
 
 
 def _value_of(entry: Any) -> float:
-    """llama.cpp gives a probability under `post_sampling_probs`."""
+    """An entry's log-prob. llama.cpp gives a probability under `post_sampling_probs`."""
     if (probability := _get(entry, "prob")) is not None:
         return math.log(probability) if probability > 0 else -math.inf
     logprob = _get(entry, "logprob")
@@ -208,7 +211,10 @@ def _of_sglang(about: Mapping[str, Any]) -> _Sample:
 
 
 def _of_llamacpp(reply: Any) -> _Sample:
-    """Stop strings and tokens that end inside a character have no entry, so ids are matched."""
+    """The sample in a reply of llama.cpp.
+
+    Stop strings and tokens that end inside a character have no entry, so ids are matched.
+    """
     ids, entries = _get(reply, "tokens"), _get(reply, "completion_probabilities")
     has_text = bool(_get(reply, "content") or entries)
     if not ids and (has_text or _get(reply, "tokens_predicted")):

@@ -34,7 +34,10 @@ _BINARY = {
 
 
 class Progress(NamedTuple):
-    """`advance` is told how many more bytes have been read, and `notify` of what is left out."""
+    """The callbacks by which a reader reports.
+
+    `advance` is told how many more bytes have been read, and `notify` of what is left out.
+    """
 
     advance: Callable[[float], Any]
     notify: Callable[[str], Any]
@@ -93,7 +96,10 @@ def opened(path: Path, progress: Progress) -> Iterator[Text]:
 
 
 def _unpacked(raw: Any, path: Path) -> gzip.GzipFile:
-    """Unpacking once beforehand takes a small part of the time that parsing does."""
+    """A gzip file's stream, once its unpacked size has been checked.
+
+    Unpacking once beforehand takes a small part of the time that parsing does.
+    """
     stream, size = gzip.GzipFile(fileobj=raw), 0
     limit = max(MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO * path.stat().st_size)
     while block := stream.read(_BLOCK):

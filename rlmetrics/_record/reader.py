@@ -22,7 +22,7 @@ _LONGEST_LINE = 32 << 20
 
 
 class RecordError(ValueError):
-    """There is no record that can be read."""
+    """An error for a folder without a record that can be read."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Start:
         return not re.search(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", prefix)
 
     def text_files(self, suffix: str) -> list[Path]:
-        """Its files of tokens or samples: in a text folder above it or, before 0.4, beside it."""
+        """The files of tokens or samples, in a text folder above this or, before 0.4, beside it."""
         name, folder = self.path.name.replace(STEPS_SUFFIX, suffix), self.path.parent
         above = (*folder.absolute().parents, *folder.resolve().parents)
         places = [folder, *(parent / TEXT_FOLDER for parent in above)]
@@ -110,7 +110,7 @@ class Record:
 
 
 def _objects(path: Path, advance: Callable[[float], Any] = abs) -> Iterator[dict[str, Any] | None]:
-    """`None` stands for a damaged line."""
+    """Yield each line's JSON object, or `None` for a damaged line."""
     with path.open("rb") as file:
         while text := file.readline(_LONGEST_LINE):
             advance(len(text))
@@ -151,7 +151,10 @@ def _latest_start(log_dir: Path) -> Start:
 
 
 def _start_before(start: Start) -> Start | None:
-    """Of the starts that had the step before, the one whose clock agrees wrote the checkpoint."""
+    """The start that this one continues.
+
+    Of the starts that had the step before, the one whose clock agrees wrote the checkpoint.
+    """
     if not start.is_resume:
         starts = _starts_in(start.path.parent)
         name = start.header["follows"]

@@ -31,7 +31,10 @@ _BETTER = {
 
 
 class Chart(NamedTuple):
-    """`lines` have a `name`, a `style` that is -1 for a grey one, and what `curves.line` gives."""
+    """One chart of the page.
+
+    `lines` have a `name`, a `style` that is -1 for a grey one, and what `curves.line` gives.
+    """
 
     key: str
     title: str

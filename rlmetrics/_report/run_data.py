@@ -151,7 +151,7 @@ class RunData:
 
 @functools.cache
 def _our_keys() -> frozenset[str]:
-    """This imports torch, which only a run record needs."""
+    """All built-in keys. This imports torch, which only a run record needs."""
     from rlmetrics._tracker.closed_step import all_keys
     from rlmetrics._tracker.settings import Settings
 

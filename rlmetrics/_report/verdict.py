@@ -51,7 +51,7 @@ class Verdict(NamedTuple):
 
 
 def incidents(run: RunData) -> list[Verdict]:
-    """Those of the run's health, the most urgent first."""
+    """The verdict on each of the run's incidents, the most urgent first."""
     found = [_of_incident(incident, run) for incident in run.health.incidents]
     order = ("error", "warning", "cleared", "ok")
     return sorted(found, key=lambda each: order.index(each.level))
@@ -97,7 +97,10 @@ def _of_sightings(found: Sightings, run: RunData) -> Verdict:
 
 
 def _of_incident(findings: Sequence[Finding], run: RunData) -> Verdict:
-    """The worst finding gives the headline. Of equally bad ones, the first to begin does."""
+    """The verdict on one incident.
+
+    The worst finding gives the headline. Of equally bad ones, the first to begin does.
+    """
     standing = [finding for finding in findings if stands(finding)]
     shown = standing or findings
     main = next(finding for finding in shown if finding.severity == worst(shown))

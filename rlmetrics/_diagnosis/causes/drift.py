@@ -80,7 +80,10 @@ def detect(
 
 
 def _slow_climb(steps: list[_Step]) -> tuple[_Step, float] | None:
-    """Try the latest 12, 24, 48 and all steps. A declared lag excuses a level, and no climb."""
+    """Find a steady rise of the gap in the latest 12, 24, 48 or all steps.
+
+    A declared lag excuses a level, but not a climb.
+    """
     for count in (SLOW_STEPS, 2 * SLOW_STEPS, 4 * SLOW_STEPS, len(steps)):
         if not SLOW_STEPS <= count <= len(steps):
             continue

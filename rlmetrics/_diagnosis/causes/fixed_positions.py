@@ -55,7 +55,10 @@ def detect(evidence: Evidence) -> Observation | None:
 
 
 def _among_worst(evidence: Evidence, least: float) -> set[int]:
-    """In a large step, the sampled tokens seldom meet at one position. The worst ones still do."""
+    """The positions that the worst tokens share.
+
+    In a large step, the sampled tokens seldom meet at one position. The worst ones still do.
+    """
     # Copies of a sample have the same tokens with the same log-probs.
     worst = {(x.position, x.sampler_logprob, x.trainer_logprob) for x in evidence.worst}
     counts = Counter(at for at, sampler, trainer in worst if abs(trainer - sampler) > least)

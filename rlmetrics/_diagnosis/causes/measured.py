@@ -29,12 +29,15 @@ UNFIT = (
 
 
 def are_unfit(totals: FieldTotals) -> bool:
-    """A tenth of the positions is more than ties and rounding explain."""
+    """Whether the top log-probs contradict the sampled ones.
+
+    A tenth of the positions is more than ties and rounding explain.
+    """
     return bool(10 * totals["top_unfit"] > totals["top_given"])
 
 
 def with_measurements(faults: list[Observation], evidence: Evidence) -> list[Observation]:
-    """A measurement takes the place of a guess at the same cause, unless a fault has a place."""
+    """Replace guesses by measurements of the same cause, unless a fault has a place."""
     totals = evidence.totals
     if are_unfit(totals):
         return faults

@@ -21,7 +21,7 @@ MAX_GAP_AFTER_SHIFT = 0.5  # over the gap in place; unrelated sides give about 1
 
 
 def shifted(sums: Numbers) -> Observation | None:
-    """Each token matches the other side's neighbour far better than the token in its own place."""
+    """Detect a shift: each token matches the other side's neighbour far better than its own."""
     left = _gap_after_shift(sums)
     if left is None or left >= MAX_GAP_AFTER_SHIFT:
         return None
@@ -37,7 +37,7 @@ MIN_TAIL_TOKENS, MIN_TAIL_GAP = 8, 1.0  # in nats; fewer or smaller ones match a
 
 
 def shifted_tails(tokens: Tokens) -> Observation | None:
-    """From some token on, a sample matches the other side one or two places further."""
+    """Detect samples that, from some token on, match the other side one or two places further."""
     is_far = abs(tokens.gap) > MIN_TAIL_GAP
     if not np.count_nonzero(is_far):
         return None

@@ -59,7 +59,10 @@ def is_exact(keys: Numbers) -> bool:
 
 
 def describe(keys: Numbers, gaps: Gaps, hints: str) -> Observation:
-    """`hints` names the arguments that would let more causes be checked."""
+    """Describe a gap in which no fault was found.
+
+    `hints` names the arguments that would let more causes be checked.
+    """
     lag, kl = keys.get("policy_lag_max"), keys["gen_kl_error"]
     if is_exact(keys):
         text = "On these tokens, sampler and trainer agree up to float32 rounding."

@@ -1,4 +1,4 @@
-"""One side makes the tokens that are already in a sample less likely."""
+"""The cause `penalty`: one side makes the tokens that are already in a sample less likely."""
 
 import math
 

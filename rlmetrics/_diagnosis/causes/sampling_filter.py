@@ -1,4 +1,4 @@
-"""One side cuts the rare tokens, and renormalises over those that it keeps."""
+"""The cause `sampling_filter`: one side cuts the rare tokens, and renormalises over the rest."""
 
 import math
 
@@ -67,7 +67,10 @@ def detect(
 
 
 def by_signs(gaps: Gaps, *, is_lagged: bool = False) -> Observation | None:
-    """Renormalising over the kept tokens raises each of them, rare or likely, and lowers none."""
+    """Detect a filter from the signs of the gaps.
+
+    Renormalising over the kept tokens raises each of them, rare or likely, and lowers none.
+    """
     for split in gaps.splits:
         if _cuts_everywhere(*split) or (not is_lagged and _cuts_in_places(*split[:3])):
             side = "trainer" if split.direction > 0 else "sampler"

@@ -1,4 +1,4 @@
-"""Some samples disagree far more than others: a free choice of them, or those of one slice."""
+"""The cause `some_samples`: a set of samples, or one slice, disagrees far more than the rest."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -123,7 +123,7 @@ def bad_slices(axes: Axes, largest_gap: float, *, in_one_step: bool = True) -> l
 
 
 def _is_greedy(own: SliceSums) -> bool:
-    """Its sampler has no doubt at all, and yet the trainer is far away."""
+    """Whether a slice's sampler has no doubt at all, although the trainer is far away."""
     return own.uncertainty < 1 and own.abs_gap >= MIN_SLICE_UNCERTAINTY_UNDER_LAG
 
 

@@ -80,7 +80,9 @@ def explained_by_noise(fitted: Fit, *, is_disturbed: bool) -> float:
 
 
 def by_signs(sums: Numbers, gaps: Gaps) -> Observation | None:
-    """Scaling the logits by b moves a log-prob by about (b - 1) (log p + entropy).
+    """Detect a temperature from the signs of the gaps.
+
+    Scaling the logits by b moves a log-prob by about (b - 1) (log p + entropy).
 
     So all likely tokens move one way, and the rare ones move the other way.
     """

@@ -15,7 +15,7 @@ _ZEROS = 3
 
 
 class DumpError(ValueError):
-    """A file cannot be read. The message names it, and the line if it has lines."""
+    """An error for a dump that cannot be read. It names the file, and the line if there is one."""
 
 
 class Batch(NamedTuple):
@@ -86,7 +86,7 @@ def looks_padded(arguments: Mapping[str, Any]) -> bool:
 
 
 def default_id(prefix: str, row: int) -> str | int:
-    """For a sample without an id. The prefix names its file, if there are several."""
+    """The id of a sample that has none. The prefix names its file, if there are several."""
     return f"{prefix}{row}" if prefix else row
 
 

@@ -27,7 +27,7 @@ def is_nemo(entries: Mapping[str, Any]) -> bool:
 
 
 def unwrapped(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Each line is a batch of one sample."""
+    """The fields of a line's sample, which NeMo RL writes as a batch of one."""
     return {k: v[0] if isinstance(v, list) and len(v) == 1 else v for k, v in entries.items()}
 
 

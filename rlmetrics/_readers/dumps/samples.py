@@ -73,7 +73,7 @@ def _ends_in_zeros(fields: Mapping[str, Any]) -> bool:
 
 
 def _form(sample: _Sample) -> set[tuple[str, bool]]:
-    """Samples of one form can share a call."""
+    """A sample's fields and their kinds. Samples of one form can share a call."""
     fields = sample.logprobs | sample.counts
     return {(name, isinstance(value, np.ndarray)) for name, value in fields.items()}
 

@@ -35,7 +35,10 @@ _TOKENS_PER_BATCH = 4 * TOKENS_PER_CALL
 
 
 class _Column(NamedTuple):
-    """`read(start, stop)` gives a stretch along `_cut_axis`, or all of it if `shape` is empty."""
+    """One array of a file, read in parts.
+
+    `read(start, stop)` gives a stretch along `_cut_axis`, or all of it if `shape` is empty.
+    """
 
     shape: tuple[int, ...]
     read: Callable[[int, int], Any]
@@ -130,7 +133,7 @@ def _whole(column: _Column) -> Any:
 
 
 def _cut_axis(shape: tuple[int, ...]) -> int:
-    """Batches are cut between rows, except that a single packed row is cut along its length."""
+    """The axis to cut batches along: the rows, or the length of a single packed row."""
     return 1 if len(shape) == 2 and shape[0] == 1 else 0
 
 
@@ -187,7 +190,10 @@ def _open_npz(path: Path, stack: ExitStack) -> dict[str, _Column]:
 
 
 def _npy_column(file: Any) -> _Column:
-    """`np.load` would read a whole array, and cannot map one that is in an archive."""
+    """A `.npy` stream as a column.
+
+    `np.load` would read a whole array, and cannot map one that is in an archive.
+    """
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
     header = (
         np.lib.format.read_array_header_1_0

@@ -18,7 +18,7 @@ class DumpError(ValueError):
     """An error for a dump that cannot be read. It names the file, and the line if there is one."""
 
 
-class Batch(NamedTuple):
+class RecordCalls(NamedTuple):
     """The arguments of one call of each `record_*` method, and where they came from."""
 
     place: str

@@ -13,8 +13,8 @@ from rlmetrics._readers.dumps.fields import (
     SIDES,
     TOKENS_PER_CALL,
     TRAINER,
-    Batch,
     DumpError,
+    RecordCalls,
     choose_fields,
     default_id,
     flattened,
@@ -37,7 +37,7 @@ def batches(
     names: Mapping[str, str],
     id_prefix: str,
     unit: str = "line",
-) -> Iterator[Batch]:
+) -> Iterator[RecordCalls]:
     held: list[_Sample] = []
     tokens, first_with_mask, first_without = 0, 0, 0
     for row, (line, entries) in enumerate(objects):
@@ -78,12 +78,12 @@ def _form(sample: _Sample) -> set[tuple[str, bool]]:
     return {(name, isinstance(value, np.ndarray)) for name, value in fields.items()}
 
 
-def _joined(samples: list[_Sample], path: str) -> Batch:
+def _joined(samples: list[_Sample], path: str) -> RecordCalls:
     logprobs = {name: [each.logprobs[name] for each in samples] for name in samples[0].logprobs}
     counts = {name: [each.counts[name] for each in samples] for name in samples[0].counts}
     rewards = counts.pop("rewards", None)
     place = f"{path}, lines {samples[0].line} to {samples[-1].line}"
-    return Batch(place, with_axes(logprobs), counts or None, rewards)
+    return RecordCalls(place, with_axes(logprobs), counts or None, rewards)
 
 
 def _read(entries: dict[str, Any], line: int, place: str, names: Mapping[str, str]) -> _Sample:

@@ -23,8 +23,8 @@ from rlmetrics._readers.dumps.fields import (
     SIDES,
     TOKENS_PER_CALL,
     TRAINER,
-    Batch,
     DumpError,
+    RecordCalls,
     choose_fields,
     default_id,
     flattened,
@@ -46,7 +46,7 @@ class _Column(NamedTuple):
 
 def batches(
     path: Path, names: Mapping[str, str], id_prefix: str, advance: Callable[[float], Any]
-) -> Iterator[Batch]:
+) -> Iterator[RecordCalls]:
     size = path.stat().st_size
     try:
         with ExitStack() as stack:
@@ -57,7 +57,7 @@ def batches(
                 for side in SIDES:
                     if re.search("int|bool", kind := str(getattr(arguments[side], "dtype", ""))):
                         raise DumpError(f"{path}: {chosen[side]!r} holds {kind}, not log-probs.")
-                yield Batch(str(path), with_axes(arguments))
+                yield RecordCalls(str(path), with_axes(arguments))
                 advance(share * size)
     except DumpError:
         raise

@@ -12,6 +12,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements/pins.txt
 # pip compiles on one core. Some packages hold files for other Pythons, which fail to compile.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
+# tests/conftest.py orders the files.
+BY_FILE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Each process that a test starts would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-gpu test-verl test-vllm test-oldest test-newest test-trl-0.24 docs site lint bench clean
 
@@ -19,7 +23,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/grpo_lightning.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest $(BY_FILE) $(ARGS)
 
 test-quick: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 -m "not slow" $(ARGS)
@@ -32,7 +36,7 @@ test-vllm: build/vllm/.installed
 
 # The ends of pyproject.toml's ranges. PYTHON chooses the interpreter.
 test-oldest test-newest: test-%: build/%/.installed
-	build/$*/bin/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	build/$*/bin/python -m pytest $(BY_FILE) $(ARGS)
 
 test-trl-0.24: build/trl-0.24/.installed
 	PYTHONPATH="$(CURDIR)" build/trl-0.24/bin/python -m pytest tests/callbacks/trl/test_versions.py $(ARGS)

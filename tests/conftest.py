@@ -5,6 +5,7 @@ Once CUDA is initialised, which even a Trainer on the CPU brings about, reports 
 """
 
 import functools
+import gc
 import inspect
 import os
 import re
@@ -15,8 +16,16 @@ from click.testing import CliRunner, Result
 
 DEVICE = os.environ.get("TEST_DEVICE")
 NO_DEVICE = 77  # the Makefile knows this exit code
-SLOW_NAMES = {"on_ranks", "run_python", "started", "subprocess", "webdriver", "save_tiny_model"}
-SLOW_TESTS = r"examples/|trl|compil|100_000|test_(install|deepspeed|strategies|loggers|page)\.py"
+SLOW_NAMES = {
+    "on_ranks",
+    "run_python",
+    "run_script",
+    "started",
+    "subprocess",
+    "webdriver",
+    "save_tiny_model",
+}
+SLOW_TESTS = r"examples/|trl|compil|test_(deepspeed|strategies|loggers|page)\.py"
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
@@ -24,6 +33,9 @@ torch.set_num_threads(1)
 if DEVICE != "cuda":
     os.environ.setdefault("TEST_HIDDEN_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # The compiler would import torch again in each worker, and for each instruction set it tries.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 # Before click 8.2, its runner mixes the two streams, or else leaves standard error out of `output`.
 if "mix_stderr" in inspect.signature(CliRunner).parameters:
@@ -63,7 +75,16 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.slow)
 
 
+def pytest_collection_finish():
+    """Keep the libraries' million objects from the garbage collector, which is slow on them."""
+    gc.freeze()
+
+
 def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        # Files with slow tests start first, so that the processes of a parallel run end together.
+        slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+        items.sort(key=lambda item: item.path not in slow_files)
     if DEVICE:
         config.hook.pytest_deselected(items=[i for i in items if not i.get_closest_marker("cuda")])
         items[:] = [item for item in items if item.get_closest_marker("cuda")]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.ranks import ROOT, on_ranks, run_python
+from tests.support.ranks import ROOT, on_ranks, run_script
 
 EXAMPLES = ROOT / "examples"
 ENVS = ("largest", "reverse", "lookup")
@@ -198,7 +198,7 @@ def test_the_logs_of_two_ranks_match_their_raw_samples(tmp_path):
 
 def test_every_environment_learns_without_a_false_alarm(tmp_path):
     script = [EXAMPLES / "grpo_agentic.py", "--steps", 80, "--log-dir", tmp_path]
-    output = run_python(*script, CUDA_VISIBLE_DEVICES="")
+    output = run_script(*script)
     rows = read_rows(tmp_path)
 
     def mean(key, rows):

@@ -5,11 +5,10 @@ import pytest
 
 import rlmetrics
 from benchmarks.health.examples import CAUSES
-from tests.support.ranks import ROOT, free_port, run_python, started
+from tests.support.ranks import ROOT, free_port, run_python, run_script, started
 from tests.support.tiny_model import save_tiny_model
 
 EXAMPLES = ROOT / "examples"
-ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def read_rows(folder):
@@ -39,9 +38,7 @@ def assert_consistent(rows, steps, devices):
 
 
 def test_the_demo_learns_without_a_false_alarm(tmp_path):
-    output = run_python(
-        EXAMPLES / "grpo_lightning.py", "--steps", 130, "--log-dir", tmp_path, **ON_CPU
-    )
+    output = run_script(EXAMPLES / "grpo_lightning.py", "--steps", 130, "--log-dir", tmp_path)
     rows = read_rows(tmp_path)
     assert_consistent(rows, 130, 1)
     assert rows[0]["reward"] < 0.3 and statistics.mean(row["reward"] for row in rows[-10:]) > 0.8
@@ -55,26 +52,20 @@ def test_the_demo_learns_without_a_false_alarm(tmp_path):
 @pytest.mark.parametrize("fault", CAUSES)
 def test_each_fault_of_the_demo_is_named_within_15_steps(fault, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr("sys.argv", ["demo", f"--fault={fault}", "--steps=55", "--log-dir=."])
+    # The reward can only collapse, or be traded for a bonus, once it has been learnt.
+    start = 40 if fault in ("collapse", "hacked-reward") else 10
+    flags = f"--fault={fault}", f"--fault-step={start}", f"--steps={start + 15}", "--log-dir=."
+    monkeypatch.setattr("sys.argv", ["demo", *flags])
     monkeypatch.setattr("subprocess.run", lambda *_, **__: None)  # the report
     with pytest.warns(UserWarning, match="the run is unhealthy"):
         __import__("grpo_lightning").main()
     (incident,) = (each for each in rlmetrics.check(".").incidents if each[0].severity != "ok")
     assert CAUSES[fault] in [finding.cause for finding in incident]
-    assert all(finding.where["raised_step"] >= 40 for finding in incident)
+    assert all(finding.where["raised_step"] >= start for finding in incident)
 
 
 def test_the_demo_on_two_ranks(tmp_path):
-    run_python(
-        EXAMPLES / "grpo_lightning.py",
-        "--steps",
-        6,
-        "--devices",
-        2,
-        "--log-dir",
-        tmp_path,
-        **ON_CPU,
-    )
+    run_script(EXAMPLES / "grpo_lightning.py", "--steps", 6, "--devices", 2, "--log-dir", tmp_path)
     assert_consistent(read_rows(tmp_path), 6, 2)
 
 
@@ -82,14 +73,14 @@ def test_the_plain_loop_on_two_torchrun_nodes(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--node-rank"]
     script = [EXAMPLES / "grpo_torchrun.py", "--steps", 6, "--log-dir", tmp_path]
-    with started(*torchrun, 1, *script, **ON_CPU) as second:
-        run_python(*torchrun, 0, *script, **ON_CPU)
+    with started(*torchrun, 1, *script) as second:
+        run_python(*torchrun, 0, *script)
         assert second.wait(60) == 0
     assert_consistent(read_rows(tmp_path), 6, 2)
 
 
 def test_standalone():
-    output = run_python(EXAMPLES / "standalone.py")
+    output = run_script(EXAMPLES / "standalone.py")
     assert "noise (ok)" in output and "temperature (error)" in output
 
 

@@ -3,9 +3,9 @@ import torch
 from torch._dynamo.utils import counters
 
 from rlmetrics import LogprobMismatch, RLTracker
-from tests.support import reference
+from tests.support import dashboard, reference
 from tests.support.data import arguments, assert_same, computed, rollout
-from tests.support.ranks import run_python
+from tests.support.ranks import run_script
 
 
 @pytest.mark.filterwarnings("error:rlmetrics")
@@ -32,16 +32,30 @@ def test_one_compilation_serves_every_shape_and_gives_the_eager_values():
     assert counters["stats"]["unique_graphs"] - before == 1
 
 
+@pytest.mark.filterwarnings("ignore:rlmetrics")
+def test_slices_turns_and_groups_equal_numpys():
+    step = dashboard.make_step(1)
+    settings = {"pass_k": dashboard.PASS_K, "pass_threshold": dashboard.PASS_THRESHOLD}
+    tracker = RLTracker(prefix="", compile=True, **settings)
+    for batch in step:
+        for call in dashboard.calls(batch, "padded"):
+            dashboard.record(tracker, *call)
+    wanted = dashboard.as_logs(dashboard.expected(step, None))
+    assert not dashboard.differences(tracker.step(), wanted)
+
+
 def test_without_a_compiler_it_warns_once_and_runs_eagerly(tmp_path):
-    code = """
-import torch, rlmetrics
+    (script := tmp_path / "job.py").write_text("""
+import os, warnings, torch, torch._inductor.config, rlmetrics
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.getcwd()
+torch._inductor.config.cpp.cxx = (os.path.abspath("missing"),)
+warnings.simplefilter("always", UserWarning)
 metric = rlmetrics.LogprobMismatch(compile=True)
 for _ in range(3):
     metric.update(torch.full((4, 4), -15.0), torch.full((4, 4), -5.0))
 print(f"{metric.compute()['js_divergence_error']:.4f}")
-"""
-    env = {"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    output = run_python("-W", "always::UserWarning", "-c", code, **env)
+""")
+    output = run_script(script)
     assert output.count("failed, so it runs eagerly. ") == 1
     assert "4.3069" in output
 

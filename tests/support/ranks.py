@@ -1,9 +1,11 @@
-"""Runs a function in real processes that form a process group on loopback."""
+"""Runs code in real processes: ranks that form a process group on loopback, and scripts."""
 
+import atexit
 import contextlib
 import datetime
 import multiprocessing
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -17,7 +19,9 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 ROOT = Path(__file__).parents[2]
-multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "lightning", "pytorch_lightning"])
+# Processes are forked from a server that has done the slow imports. It sees only the environment.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+multiprocessing.set_forkserver_preload(["tests.support.preload"])
 
 
 def free_port():
@@ -88,6 +92,38 @@ def run_python(*args, fails=False, timeout=240, **env):
     with started(*args, **env) as process:
         output, _ = process.communicate(timeout=timeout)
     assert (process.returncode != 0) == fails, output
+    return output
+
+
+def _script_main(script, args, output):
+    os.setsid()
+    with open(output, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.argv = [str(script), *map(str, args)]
+    sys.path.insert(0, str(Path(script).parent))
+    multiprocessing.set_start_method(None, force=True)
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()
+
+
+def run_script(script, *args, fails=False, timeout=240):
+    """Like `run_python`, but seconds faster, because torch and Lightning are already imported."""
+    with tempfile.NamedTemporaryFile("r") as file:
+        context = multiprocessing.get_context("forkserver")
+        process = context.Process(target=_script_main, args=(script, args, file.name))
+        process.start()
+        try:
+            process.join(timeout)
+            code = process.exitcode
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        output = file.read()
+    assert code is not None, f"the script hangs: {output}"
+    assert (code != 0) == fails, output
     return output
 
 

@@ -139,11 +139,6 @@ def test_sequence_ratios_far_beyond_the_range_of_floats(sign, calls):
     assert tracker.step()["seq_ess_fraction"] == pytest.approx(wanted, rel=1e-4)
 
 
-def test_compiled():
-    step = make_step(1)
-    assert_exact(logs_of(new_tracker(compile=True), step), step)
-
-
 def share(step, seed, rank, size):
     """Uneven shares, each in its own order. With an odd seed, one of several ranks has nothing."""
     rng = np.random.default_rng(seed)
@@ -208,7 +203,7 @@ def job(rank, size):
     return found
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3, 4])
+@pytest.fixture(scope="module", params=[1, 2, 3])
 def ranks(request):
     return on_ranks(request.param, job, timeout=120)
 

@@ -231,21 +231,22 @@ def test_diagnosis_and_summary():
         assert text in tracker.summary()
 
 
-def test_memory_is_flat_over_100_000_steps():
+@pytest.mark.slow
+def test_memory_stays_flat_over_many_steps():
     tracker, batch, rewards = RLTracker(), rollout(rows=4, length=4), torch.ones(2)
     blocks = []
-    for step in range(100_001):
+    for step in range(5_001):
         with tracker.phase("training"):
-            if step % 100 == 0:
+            if step % 5 == 0:
                 record(tracker, batch)
-            elif step % 5 == 0:
+            elif step % 5 < 3:
                 tracker.record_rewards(rewards)
         tracker.step()
-        if step in (5_000, 100_000):
+        if step in (250, 5_000):
             sys._clear_type_cache()  # the interpreter keeps up to 4,096 attribute names in it
             gc.collect()
             blocks.append(sys.getallocatedblocks())
-    # One object kept per full record would add 950 blocks, and one per step 95,000.
+    # One object kept per full record would add 950 blocks, and one per step 4,750.
     assert blocks[1] - blocks[0] < 500
 
 

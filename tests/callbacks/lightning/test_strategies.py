@@ -15,7 +15,7 @@ from rlmetrics.callbacks import RLMetricsCallback
 from rlmetrics.testing import assert_close
 from tests.support.data import Clock, assert_same, real_rollout, rollout, take, without_times
 from tests.support.fitting import Scripted, fit, loader, make_trainer, tokens
-from tests.support.ranks import Collectives, on_ranks, run_python
+from tests.support.ranks import Collectives, on_ranks, run_script
 
 STEPS = 12
 
@@ -156,4 +156,4 @@ def step(module, count):
 
 fit([1, 2, 3], module=Scripted(step), devices=2, strategy="ddp")
 """)
-    assert "the reward server is down" in run_python(script, fails=True, timeout=120)
+    assert "the reward server is down" in run_script(script, fails=True, timeout=120)

@@ -2,19 +2,20 @@
 
 
 class ReadError(ValueError):
-    """A file cannot be read. Whoever opened it puts its name in front with `of`."""
+    """An error for a file that cannot be read. `of` puts the file's name in front."""
 
     def __init__(self, cause: str, line: int = 0) -> None:
         super().__init__(cause)
         self.line = line
 
     def of(self, name: object) -> "ReadError":
-        return type(self)(f"{name}{f', line {self.line}' * bool(self.line)}: {self}")
+        place = f"{name}, line {self.line}" if self.line else name
+        return type(self)(f"{place}: {self}")
 
 
 class NotALogError(ReadError):
-    """The file is no training log. A search through a folder passes over it."""
+    """An error for a file that is no training log. A search through a folder passes over it."""
 
 
 class UnknownMetricsError(NotALogError):
-    """The file has steps, but no known metric. It may be a log, so a search mentions it."""
+    """An error for a file with steps but no known metric. A search mentions such a file."""

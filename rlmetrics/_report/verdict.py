@@ -51,7 +51,7 @@ class Verdict(NamedTuple):
 
 
 def incidents(run: RunData) -> list[Verdict]:
-    """Those of the run's health, the most urgent first."""
+    """The verdict on each of the run's incidents, the most urgent first."""
     found = [_of_incident(incident, run) for incident in run.health.incidents]
     order = ("error", "warning", "cleared", "ok")
     return sorted(found, key=lambda each: order.index(each.level))
@@ -65,10 +65,10 @@ def all_clear(run: RunData, listed: Sequence[Verdict]) -> Verdict:
     if len(run.health.unchecked) >= len({check.name for check in CHECKS}) - 1:
         return Verdict("none", "Too little was logged for a verdict")
     cleared = sum(each.level == "cleared" for each in listed)
-    when = f"{cleared} incident{'s have' if cleared > 1 else ' has'} cleared." * bool(cleared)
-    return Verdict(
-        "ok", "The run is healthy" + " now" * bool(cleared), when or "No alarm was raised."
-    )
+    if not cleared:
+        return Verdict("ok", "The run is healthy", "No alarm was raised.")
+    when = f"{cleared} incident{'s have' if cleared > 1 else ' has'} cleared."
+    return Verdict("ok", "The run is healthy now", when)
 
 
 def of_gap(run: RunData) -> list[Verdict]:
@@ -97,7 +97,10 @@ def _of_sightings(found: Sightings, run: RunData) -> Verdict:
 
 
 def _of_incident(findings: Sequence[Finding], run: RunData) -> Verdict:
-    """The worst finding gives the headline. Of equally bad ones, the first to begin does."""
+    """The verdict on one incident.
+
+    The worst finding gives the headline. Of equally bad ones, the first to begin does.
+    """
     standing = [finding for finding in findings if stands(finding)]
     shown = standing or findings
     main = next(finding for finding in shown if finding.severity == worst(shown))

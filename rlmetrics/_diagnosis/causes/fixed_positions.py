@@ -47,13 +47,18 @@ def detect(evidence: Evidence) -> Observation | None:
     if not found or len(found) > MAX_POSITION_SHARE * (at.max() + 1) or is_stretch:
         return None
     positions = sorted(found)
-    listed = ", ".join(map(str, positions[:16])) + ", ..." * (len(positions) > 16)
+    listed = ", ".join(map(str, positions[:16]))
+    if len(positions) > 16:
+        listed += ", ..."
     text = f"Most samples have a large gap at the same generated tokens (the first is 0): {listed}."
     return POSITION.observed(text, where={"positions": positions}, advice=_ADVICE)
 
 
 def _among_worst(evidence: Evidence, least: float) -> set[int]:
-    """In a large step, the sampled tokens seldom meet at one position. The worst ones still do."""
+    """The positions that the worst tokens share.
+
+    In a large step, the sampled tokens seldom meet at one position. The worst ones still do.
+    """
     # Copies of a sample have the same tokens with the same log-probs.
     worst = {(x.position, x.sampler_logprob, x.trainer_logprob) for x in evidence.worst}
     counts = Counter(at for at, sampler, trainer in worst if abs(trainer - sampler) > least)

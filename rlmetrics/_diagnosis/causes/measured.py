@@ -29,12 +29,15 @@ UNFIT = (
 
 
 def are_unfit(totals: FieldTotals) -> bool:
-    """A tenth of the positions is more than ties and rounding explain."""
+    """Whether the top log-probs contradict the sampled ones.
+
+    A tenth of the positions is more than ties and rounding explain.
+    """
     return bool(10 * totals["top_unfit"] > totals["top_given"])
 
 
 def with_measurements(faults: list[Observation], evidence: Evidence) -> list[Observation]:
-    """A measurement takes the place of a guess at the same cause, unless a fault has a place."""
+    """Replace guesses by measurements of the same cause, unless a fault has a place."""
     totals = evidence.totals
     if are_unfit(totals):
         return faults
@@ -93,7 +96,8 @@ def _draws(evidence: Evidence) -> Observation | None:
         seen, due, variance = (totals[f"top_{name}_{x}"] for x in ("seen", "due", "variance"))
         sigmas = (seen - due) * math.sqrt(distinct / max(variance, 1.0))
         told = f"{seen:,.0f} times, where the sampler's log-probs give {due:,.0f}."
-        return sigmas * (abs(seen - due) >= MIN_SHIFT * due), seen, told
+        is_sizeable = abs(seen - due) >= MIN_SHIFT * due
+        return sigmas if is_sizeable else 0.0, seen, told
 
     (first, firsts, of_first), (repeat, _, of_repeats) = test("first"), test("repeat")
     if first >= MIN_SIGMAS and firsts >= MIN_GREEDY_SHARE * totals["top_draws"]:

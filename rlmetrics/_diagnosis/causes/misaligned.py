@@ -21,7 +21,7 @@ MAX_GAP_AFTER_SHIFT = 0.5  # over the gap in place; unrelated sides give about 1
 
 
 def shifted(sums: Numbers) -> Observation | None:
-    """Each token matches the other side's neighbour far better than the token in its own place."""
+    """Detect a shift: each token matches the other side's neighbour far better than its own."""
     left = _gap_after_shift(sums)
     if left is None or left >= MAX_GAP_AFTER_SHIFT:
         return None
@@ -37,7 +37,7 @@ MIN_TAIL_TOKENS, MIN_TAIL_GAP = 8, 1.0  # in nats; fewer or smaller ones match a
 
 
 def shifted_tails(tokens: Tokens) -> Observation | None:
-    """From some token on, a sample matches the other side one or two places further."""
+    """Detect samples that, from some token on, match the other side one or two places further."""
     is_far = abs(tokens.gap) > MIN_TAIL_GAP
     if not np.count_nonzero(is_far):
         return None
@@ -87,7 +87,7 @@ def unrelated(sums: Numbers, *, is_lagged: bool = False) -> Observation | None:
     """A token's own counterpart predicts it no better than some other token does."""
     correlation, gap = sums.get("prob_pearson", 1.0), sums["logprob_abs_diff_mean"]
     neighbour = _gap_after_shift(sums) or 1.0
-    least = max(MIN_GAP_UNDER_LAG * is_lagged, min(MIN_GAP, sums["sampler_log_ppl"] / 2))
+    least = max(MIN_GAP_UNDER_LAG if is_lagged else 0, min(MIN_GAP, sums["sampler_log_ppl"] / 2))
     is_uncorrelated = correlation < (MAX_CORRELATION_UNDER_LAG if is_lagged else MAX_CORRELATION)
     is_far = gap > HUGE_GAP and neighbour < 1.1
     if not (is_uncorrelated or is_far) or neighbour > MAX_NEIGHBOUR_GAP or gap < least:

@@ -23,8 +23,8 @@ from rlmetrics._readers.dumps.fields import (
     SIDES,
     TOKENS_PER_CALL,
     TRAINER,
-    Batch,
     DumpError,
+    RecordCalls,
     choose_fields,
     default_id,
     flattened,
@@ -35,7 +35,10 @@ _TOKENS_PER_BATCH = 4 * TOKENS_PER_CALL
 
 
 class _Column(NamedTuple):
-    """`read(start, stop)` gives a stretch along `_cut_axis`, or all of it if `shape` is empty."""
+    """One array of a file, read in parts.
+
+    `read(start, stop)` gives a stretch along `_cut_axis`, or all of it if `shape` is empty.
+    """
 
     shape: tuple[int, ...]
     read: Callable[[int, int], Any]
@@ -43,7 +46,7 @@ class _Column(NamedTuple):
 
 def batches(
     path: Path, names: Mapping[str, str], id_prefix: str, advance: Callable[[float], Any]
-) -> Iterator[Batch]:
+) -> Iterator[RecordCalls]:
     size = path.stat().st_size
     try:
         with ExitStack() as stack:
@@ -54,7 +57,7 @@ def batches(
                 for side in SIDES:
                     if re.search("int|bool", kind := str(getattr(arguments[side], "dtype", ""))):
                         raise DumpError(f"{path}: {chosen[side]!r} holds {kind}, not log-probs.")
-                yield Batch(str(path), with_axes(arguments))
+                yield RecordCalls(str(path), with_axes(arguments))
                 advance(share * size)
     except DumpError:
         raise
@@ -130,7 +133,7 @@ def _whole(column: _Column) -> Any:
 
 
 def _cut_axis(shape: tuple[int, ...]) -> int:
-    """Batches are cut between rows, except that a single packed row is cut along its length."""
+    """The axis to cut batches along: the rows, or the length of a single packed row."""
     return 1 if len(shape) == 2 and shape[0] == 1 else 0
 
 
@@ -187,7 +190,10 @@ def _open_npz(path: Path, stack: ExitStack) -> dict[str, _Column]:
 
 
 def _npy_column(file: Any) -> _Column:
-    """`np.load` would read a whole array, and cannot map one that is in an archive."""
+    """A `.npy` stream as a column.
+
+    `np.load` would read a whole array, and cannot map one that is in an archive.
+    """
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
     header = (
         np.lib.format.read_array_header_1_0

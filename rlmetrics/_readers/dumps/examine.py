@@ -11,7 +11,7 @@ from rlmetrics._diagnosis.result import SEVERITIES, Diagnosis, Finding
 from rlmetrics._health.monitor import Monitor
 from rlmetrics._readers import text as texts
 from rlmetrics._readers.dumps import frameworks, nemo, samples, tensors
-from rlmetrics._readers.dumps.fields import Batch, DumpError, looks_padded
+from rlmetrics._readers.dumps.fields import DumpError, RecordCalls, looks_padded
 from rlmetrics._readers.errors import ReadError
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._tracker.closed_step import ClosedStep
@@ -70,7 +70,7 @@ def examine(
 
 def _batches(
     path: Path, names: Mapping[str, str], prefix: str, progress: texts.Progress, seen: set[int]
-) -> Iterator[Batch]:
+) -> Iterator[RecordCalls]:
     if (listed := frameworks.samples_in(path, seen)) is not None:
         yield from samples.batches(enumerate(listed, 1), str(path), names, prefix, "sample")
         progress.advance(path.stat().st_size)
@@ -116,7 +116,7 @@ def _steps(paths: Sequence[Path]) -> dict[int, list[Path]]:
 
 
 def _record(
-    batches: Iterator[Batch], run: RunState, path: Path, notify: Callable[[str], None]
+    batches: Iterator[RecordCalls], run: RunState, path: Path, notify: Callable[[str], None]
 ) -> None:
     step, specs = run.training, run.settings.specs
     has_warned = False

@@ -89,8 +89,7 @@ def many_ranks(*, slices: int = 0, own_values: int = 0, ranks: int = 4096) -> No
     """With slices, every rank has a sample of each, in every family and own value."""
     tracker, layer = rlmetrics.RLTracker(), torch.nn.Linear(4, 4)
     layer(torch.ones(4)).sum().backward()
-    run, rows = tracker._run, slices or 8
-    step, exchange = run.training, run.exchange
+    step, exchange, rows = tracker._training, tracker._exchange, slices or 8
     by = {"env": [f"env {row}" for row in range(rows)]} if slices else None
     messages = []
     for _ in range(ranks):  # each has other tokens, or the diagnosis would take them for copies
@@ -111,7 +110,7 @@ def many_ranks(*, slices: int = 0, own_values: int = 0, ranks: int = 4096) -> No
     envelopes = np.stack([np.frombuffer(m.ljust(size), dtype=np.uint8) for m in messages])
 
     def reduce() -> object:
-        report = run._close(*exchange.reduce(envelopes, loops=1))
+        report = tracker._progress.close(exchange.reduce(envelopes, loops=1)[0], "train")
         return report.values, report.diagnosis
 
     (median,) = medians(reduce, rounds=15)

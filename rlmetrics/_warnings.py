@@ -3,6 +3,9 @@
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
+
+Warn = Callable[[str, str], None]  # takes a topic and a message
 
 # Packages whose frames lie between the user's code and ours.
 _NOT_THE_USER = sys.stdlib_module_names | {

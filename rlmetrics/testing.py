@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from typing_extensions import Unpack
 
 from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS, Diagnosis
-from rlmetrics._inputs.convert import By, Data
+from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
+from rlmetrics._signatures import shows_keywords
 from rlmetrics._warnings import warn
 from rlmetrics.functional import valid_logprobs
-from rlmetrics.metrics._mismatch.metric import diagnose
+from rlmetrics.metrics._mismatch.metric import LogprobKeywords, diagnose
 
 __all__ = ["assert_close", "assert_logprob_parity", "tolerances"]
 
@@ -74,24 +76,14 @@ def _assert_close(actual: Any, expected: Any, tf32: bool | None, path: str) -> N
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, msg=lambda m: m + where)
 
 
+@shows_keywords
 def assert_logprob_parity(
     trainer_logprobs: Data,
     sampler_logprobs: Data,
     mask: Data | None = None,
     *,
-    prompt_mask: Data | None = None,
-    policy_lag: Data | float | None = None,
-    sample_mask: Data | None = None,
-    cu_seqlens: Data | None = None,
     kl_bands: Sequence[float] = DEFAULT_KL_BANDS,
-    generation_mask: Data | None = None,
-    by: By | None = None,
-    token_ids: Data | None = None,
-    trainer_entropy: Data | None = None,
-    sample_ids: Data | None = None,
-    sampler_top_ids: Data | None = None,
-    sampler_top_logprobs: Data | None = None,
-    trainer_top_logprobs: Data | None = None,
+    **keywords: Unpack[LogprobKeywords],
 ) -> Diagnosis:
     """Fail unless the diagnosis is `"ok"` and every selected token is valid.
 
@@ -99,33 +91,15 @@ def assert_logprob_parity(
     positions of the worst tokens. On success, the diagnosis is returned. If its cause is
     `"unknown"`, as with under 64 tokens, a fault may hide in a small KL, and it warns of that.
     """
-    diagnosis = diagnose(
-        trainer_logprobs,
-        sampler_logprobs,
-        mask,
-        prompt_mask=prompt_mask,
-        policy_lag=policy_lag,
-        sample_mask=sample_mask,
-        cu_seqlens=cu_seqlens,
-        kl_bands=kl_bands,
-        generation_mask=generation_mask,
-        by=by,
-        token_ids=token_ids,
-        trainer_entropy=trainer_entropy,
-        sample_ids=sample_ids,
-        sampler_top_ids=sampler_top_ids,
-        sampler_top_logprobs=sampler_top_logprobs,
-        trainer_top_logprobs=trainer_top_logprobs,
-    )
+    diagnosis = diagnose(trainer_logprobs, sampler_logprobs, mask, kl_bands=kl_bands, **keywords)
     if diagnosis.severity == "ok" and not diagnosis.evidence["invalid_logprob_tokens"]:
         if diagnosis.cause == "unknown":
             warn(f"parity rests on the KL alone. {diagnosis}")
         return diagnosis
     logprobs = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
-    worst = _worst_tokens(
-        read_tokens(logprobs, generation_mask if mask is None else mask, sample_mask, cu_seqlens),
-        cu_seqlens,
-    )
+    mask = keywords.get("generation_mask") if mask is None else mask
+    sample_mask, cu_seqlens = keywords.get("sample_mask"), keywords.get("cu_seqlens")
+    worst = _worst_tokens(read_tokens(logprobs, mask, sample_mask, cu_seqlens), cu_seqlens)
     reason = "some log-probs are invalid. The rest: " if diagnosis.severity == "ok" else ""
     raise AssertionError("\n".join([f"Sampler and trainer disagree: {reason}{diagnosis}", *worst]))
 

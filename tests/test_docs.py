@@ -115,7 +115,7 @@ def _log_everything(rank, size):
     for phase in ("generation", "training"):
         with tracker.phase(phase), tracker.paused():
             pass
-    return list(tracker.step()), tracker._run.naming.keys
+    return list(tracker.step()), tracker._naming.keys
 
 
 def test_the_key_reference_lists_exactly_the_logged_keys():

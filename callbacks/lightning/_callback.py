@@ -1,25 +1,25 @@
 """The Lightning callback."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
-from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from rlmetrics import Finding, Health, RLTracker
+from rlmetrics import Health, RLTracker
+from rlmetrics._signatures import takes_fields_of
+from rlmetrics._tracker.settings import Settings
 from rlmetrics.callbacks.lightning import _stopping, _trainer
 from rlmetrics.callbacks.lightning._bar import Bar
 from rlmetrics.callbacks.lightning._gradients import record_gradients
 from rlmetrics.callbacks.lightning._idle import idle_tracker
 from rlmetrics.callbacks.lightning._saving import is_orderly_save, unclaimed_states
-from rlmetrics.extend import Check, Detector, MetricSpec, Run
+from rlmetrics.extend import Run
 
-_PHASES = ("data", "generation", "reward", "logprobs", "training", "weight_sync")
-_NOT_OF_THE_RUN = ("self", "every_n_steps", "grad_norm", "prog_bar", "summary")
+_NOT_OF_THE_RUN = ("every_n_steps", "grad_norm", "prog_bar", "summary")
 
 if TYPE_CHECKING:
     _Callback = Callback
@@ -29,6 +29,24 @@ else:
 
     class _Callback(Callback, pytorch_lightning.Callback):
         pass
+
+
+@dataclass(kw_only=True)
+class _Arguments(Settings):
+    """The tracker's settings, and the callback's own."""
+
+    every_n_steps: int = 1
+    input_names: Mapping[str, str | None] | None = None
+    group_size: int | None = None
+    grad_norm: bool = True
+    prog_bar: Sequence[str] = ("reward", "throughput_per_gpu", "js_divergence_error")
+    summary: bool = True
+    by: Sequence[str] = ()
+    values: Sequence[str] | Mapping[str, Sequence[str]] = ()
+    is_replica: bool | None = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        """The callback and its `Run` check them."""
 
 
 class RLMetricsCallback(_Callback):
@@ -60,55 +78,18 @@ class RLMetricsCallback(_Callback):
             `enable_progress_bar=False` also silences that.
     """
 
-    def __init__(
-        self,
-        *,
-        every_n_steps: int = 1,
-        input_names: Mapping[str, str | None] | None = None,
-        group_size: int | None = None,
-        grad_norm: bool = True,
-        prog_bar: Sequence[str] = ("reward", "throughput_per_gpu", "js_divergence_error"),
-        summary: bool = True,
-        by: Sequence[str] = (),
-        values: Sequence[str] | Mapping[str, Sequence[str]] = (),
-        prefix: str = "train/",
-        rename: Mapping[str, str | None] | None = None,
-        phases: Sequence[str] = _PHASES,
-        num_devices: int | None = None,
-        num_sampler_devices: int = 0,
-        process_group: Any = None,
-        is_replica: bool | None = None,
-        tail_ratio: float = 0.01,
-        clip_low: float = 0.2,
-        clip_high: float = 0.2,
-        pass_k: Sequence[int] = (1, 2, 4, 8),
-        pass_threshold: float | None = None,
-        kl_bands: Sequence[float] = (5e-3, 2e-2),
-        flops_per_token: float | None = None,
-        peak_flops: float | None = None,
-        compile: bool = False,
-        clock: Callable[[], float] = time.perf_counter,
-        on_bad_input: Literal["raise", "warn"] | None = None,
-        max_slices: int = 64,
-        ratio_bounds: Sequence[float] = (0.5, 2.0),
-        log_dir: str | PathLike[str] | Literal[False] | None = None,
-        metrics: Sequence[MetricSpec] = (),
-        detectors: Sequence[Detector] = (),
-        clip_level: Literal["token", "sequence"] = "token",
-        keys: Sequence[str] | None = None,
-        on_alarm: Literal["warn", "stop", "ignore"] | Callable[[Finding], object] = "warn",
-        mute: Sequence[str] = (),
-        checks: Sequence[Check] = (),
-        keep_samples: bool | None = None,
-        diagnose: bool = True,
-    ) -> None:
-        settings = {name: x for name, x in locals().items() if name not in _NOT_OF_THE_RUN}
-        self._every_n_steps = _count("every_n_steps", every_n_steps, least=1)
-        self._grad_norm, self._summary = _flag("grad_norm", grad_norm), _flag("summary", summary)
-        self._finds_replicas = is_replica is None
-        settings["is_replica"] = False if is_replica is None else is_replica
-        self._run = Run(loops=("val", "test"), **settings)
-        self._bar = Bar(self._run, prog_bar)
+    @takes_fields_of(_Arguments)
+    def __init__(self, **given: Any) -> None:
+        settings = _Arguments(**given)
+        self._every_n_steps = _count("every_n_steps", settings.every_n_steps, least=1)
+        self._grad_norm = _flag("grad_norm", settings.grad_norm)
+        self._summary = _flag("summary", settings.summary)
+        self._finds_replicas = settings.is_replica is None
+        of_the_run = {name: x for name, x in given.items() if name not in _NOT_OF_THE_RUN}
+        if self._finds_replicas:
+            of_the_run["is_replica"] = False
+        self._run = Run(loops=("val", "test"), **of_the_run)
+        self._bar = Bar(self._run, settings.prog_bar)
         self._unread: list[Any] = []  # the outputs of a batch whose end has not reached us yet
         self._has_ended_batch = False
         self._stopped_at: int | None = None

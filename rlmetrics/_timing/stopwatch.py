@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rlmetrics._locks import Lock, complete
+from rlmetrics._locks import Lock
 from rlmetrics._timing.accelerator import DeviceQueue
 from rlmetrics._timing.timesheet import OTHER, PAUSED, Lap, Timesheet
 
@@ -16,7 +16,7 @@ _REAL_CLOCKS = (time.perf_counter, time.monotonic, time.time)
 
 
 class Owner(NamedTuple):
-    """Phases nest within one of these, and overlap between them."""
+    """A thread, or a task in it. Phases nest within one owner, and overlap between owners."""
 
     thread: Any
     task: Any
@@ -59,8 +59,6 @@ class Stopwatch:
         self._default_phase: str | None = None
         # Only the thread that steps is timed on the device: its queue says nothing of the others.
         self._stepping_thread = threading.current_thread()
-        self._reporting: Owner | None = None
-        self._unfinished: Lap | None = None  # between `lap` and `resume`
         self._untimed: list[_Switch] = []  # from the first one whose event is yet to be read
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -128,31 +126,24 @@ class Stopwatch:
             self._sheet.advance(self._clock())
             # A task that steps is also paused by its thread, as between two `asyncio.run`.
             lap = self._sheet.lap({owner, Owner(owner.thread, None)})
-
-            def start_next() -> None:
-                self._sheet.clear()
-                self._stepping_thread, self._unfinished = owner.thread, lap
-                if until_resumed:
-                    self._reporting = owner
-                    self._sheet.switch(owner, PAUSED)
-
-            complete(start_next)
+            self._stepping_thread = owner.thread
+            self._sheet = self._sheet.after(lap, reporter=owner if until_resumed else None)
         failed, self._queue.failed = self._queue.failed, False
         return lap, failed
 
     def resume(self) -> None:
         """Start the next step's time."""
         with self._lock:
-            if (owner := self._reporting) is not None:
+            if (owner := self._sheet.reporter) is not None:
                 self._sheet.advance(self._clock())
                 self._sheet.switch(owner, self._label(owner))
                 self._sheet.clear(phases=False)
-            self._reporting = self._unfinished = None
+            self._sheet.reporter = self._sheet.unfinished = None
 
     def put_back(self, lap: Lap | None) -> None:
         """Go on with the time of a step that could not be ended, given its lap if that is known."""
         with self._lock:
-            lap = lap or self._unfinished
+            lap = lap or self._sheet.unfinished
             self.resume()
             if lap is not None:
                 self._sheet.add(lap, current_owner())

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 OTHER = "other"
 PAUSED = "paused"
@@ -35,20 +35,37 @@ class _Span:
 
     def add(self, seconds: float, is_running: bool, is_busy: bool) -> None:
         self.wall += seconds
-        self.running += seconds * is_running
-        self.busy += seconds * is_busy
+        if is_running:
+            self.running += seconds
+        if is_busy:
+            self.busy += seconds
 
 
 class Timesheet:
     """Follows each owner's label: a phase, `PAUSED`, `OTHER` to keep the clock running, or `None`.
 
     Who steps is known only when the step ends, so every owner's pauses are kept until then.
+
+    Attributes:
+        unfinished: The lap before this sheet, until its step has counted.
+        reporter: Who is paused meanwhile.
     """
 
     def __init__(self, now: float) -> None:
         self._now = now
         self._owners: dict[str, set[Hashable]] = defaultdict(set)  # of each label
+        self.unfinished: Lap | None = None
+        self.reporter: Any = None
         self.clear()
+
+    def after(self, lap: Lap, reporter: Hashable | None) -> "Timesheet":
+        """Return the next lap's empty sheet, in which every other owner keeps its label."""
+        sheet = Timesheet(self._now)
+        sheet._owners.update((label, set(owners)) for label, owners in self._owners.items())
+        sheet.unfinished, sheet.reporter = lap, reporter
+        if reporter is not None:
+            sheet.switch(reporter, PAUSED)
+        return sheet
 
     def clear(self, *, phases: bool = True) -> None:
         self._whole = _Span()
@@ -86,10 +103,8 @@ class Timesheet:
 
     def lap(self, steppers: Collection[Hashable]) -> Lap:
         """Take the pauses of these owners out of the step."""
-        whole, pauses = (
-            self._whole,
-            [self._pauses[each] for each in steppers if each in self._pauses],
-        )
+        whole = self._whole
+        pauses = [self._pauses[each] for each in steppers if each in self._pauses]
         return Lap(
             active=max(0.0, whole.running - sum(pause.running for pause in pauses)),
             busy=max(0.0, whole.busy - sum(pause.busy for pause in pauses)) + self._elsewhere,

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from rlmetrics import _warnings
 from rlmetrics._diagnosis.result import Finding
@@ -18,8 +18,7 @@ from rlmetrics._text import visible
 from rlmetrics._tracker.closed_step import ClosedStep
 from rlmetrics._tracker.refusals import one_line
 from rlmetrics._tracker.settings import OnAlarm
-
-Warn: TypeAlias = Callable[[str, str], None]
+from rlmetrics._warnings import Warn
 
 WAIT_SECONDS = 3.0  # for the user's function; meanwhile the other ranks wait in a collective
 _GIVE_UP_SECONDS = 30.0  # after which neither a later call nor the program's exit waits for it
@@ -64,6 +63,12 @@ class Announcer:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest": None}
+
+    def tells_of_invalid_rewards(self, alarms: Alarms, step: ClosedStep) -> bool:
+        """Whether the warning of a new alarm names them, so that they need none of their own."""
+        if self._on_alarm not in ("warn", "stop") or not step.values.get("invalid_rewards"):
+            return False
+        return any(e.is_news and e.alarm.finding.cause == "nonfinite" for e in alarms.events)
 
     def announce(self, alarms: Alarms, step: ClosedStep) -> None:
         events = [event for event in alarms.events if event.alarm.finding.severity != "ok"]

@@ -13,9 +13,8 @@ from rlmetrics._health.inputs import GROUPS, PASS_RATE, SPLIT
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Label
 from rlmetrics._tracker import refusals
-from rlmetrics._tracker.key_history import KeyHistory
+from rlmetrics._tracker.keys import RUN_KEYS, TIME_KEYS, KeyHistory
 from rlmetrics._tracker.settings import Settings
-from rlmetrics._tracker.step_keys import RUN_KEYS, TIME_KEYS
 from rlmetrics._tracker.times import Times
 from rlmetrics.metrics._keys import Concern, Values, per_step, ratio
 from rlmetrics.metrics._limiter import CardinalityLimiter
@@ -26,22 +25,26 @@ from rlmetrics.metrics._workers import WORKERS
 
 @dataclass
 class ClosedStep:
-    """It is the same on every rank."""
+    """A finished step's keys and diagnosis, equal on all ranks.
+
+    Attributes:
+        remembered: What earlier steps add to the diagnosis. It is set before any use.
+        severity: The worst of several steps, which cannot be diagnosed again one by one.
+        earlier: What its loop's steps before it have settled.
+    """
 
     settings: Settings
     snapshot: Snapshot
     limiter: CardinalityLimiter
-    remembered: Observation | None = (
-        None  # what earlier steps add to the diagnosis; set before any use
-    )
-    severity: int | None = None  # of several steps, which cannot be diagnosed again one by one
+    remembered: Observation | None = None
+    severity: int | None = None
     texts: list[dict[str, Any]] = field(default_factory=list)
-    earlier: KeyHistory = field(default_factory=KeyHistory)  # of its loop's steps before it
+    earlier: KeyHistory = field(default_factory=KeyHistory)
     _failures: list[Concern] = field(default_factory=list)  # of the user's detectors
 
     def followed_by(self, later: "ClosedStep") -> "ClosedStep":
         severities = [
-            report.worst_severity for report in (self, later) if report.worst_severity is not None
+            step.worst_severity for step in (self, later) if step.worst_severity is not None
         ]
         both = Snapshot.across_steps([self.snapshot, later.snapshot])
         worst = max(severities, default=None)
@@ -89,7 +92,7 @@ class ClosedStep:
 
     @cached_property
     def history(self) -> KeyHistory:
-        """That of its loop, with this step."""
+        """What its loop's steps have settled, this one included."""
         rewards = self.metrics.whole.get("rewards")
         return self.earlier.plus(rewards[0] if rewards else None, self.values, self.users_values)
 
@@ -121,7 +124,7 @@ class ClosedStep:
 
     @property
     def findings(self) -> tuple[Finding, ...] | None:
-        """Those of a single step's diagnosis, or `None` if it was not diagnosed."""
+        """The findings of a single step's diagnosis, or `None` if it was not diagnosed."""
         return None if self.worst_severity is None else self.diagnosis.findings
 
     def health_inputs(self) -> Values:

@@ -1,11 +1,13 @@
 """Merges the ranks' snapshots, for any number of loops in one collective."""
 
-from collections.abc import Callable, Mapping, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from rlmetrics._locks import ctrl_c_deferred
 from rlmetrics._state.collective import FIRST_ENVELOPE, Envelope, Peers, rank
 from rlmetrics._state.encoding import decode_many, encode
 from rlmetrics._state.fields import Array
@@ -26,21 +28,40 @@ class SettingsDifferError(ValueError):
 
 
 class Exchange:
+    """A tracker's collective. Each message also holds the `settings` that ranks must share."""
+
     def __init__(self, peers: Peers, settings: Mapping[str, Any]) -> None:
         self._peers, self._settings = peers, settings
         self._envelopes: dict[int, Envelope] = {}  # by the number of loops
 
-    def across_ranks(
-        self, loops: int, bring: Callable[[], Sequence[Snapshot]], into: list[Snapshot]
-    ) -> None:
-        """Add to `into` the merge of what `bring` returns on each rank: one snapshot per loop.
+    @contextmanager
+    def in_step_with_other_ranks(self) -> Iterator[None]:
+        """Where there are other ranks, handle a Ctrl-C only once the block has ended.
+
+        One rank cannot take a collective back, or repeat it. Python would raise a Ctrl-C from the
+        wait just as the collective returns, and this rank would lose a step that the others have.
+        """
+        is_main = threading.current_thread() is threading.main_thread()
+        handler = signal.getsignal(signal.SIGINT) if is_main and self._peers.count > 1 else None
+        if not callable(handler):
+            yield
+            return
+        received: list[Any] = []
+        signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if received:
+                handler(*received[0])
+
+    def across_ranks(self, loops: int, bring: Callable[[], list[Snapshot]]) -> list[Snapshot]:
+        """Merge what `bring` returns on each rank: one snapshot per loop.
 
         If `bring` raises on any rank, that rank still joins the collective, and then all raise.
-        Once the ranks have met, `into` is filled even if Ctrl-C was pressed meanwhile.
         """
         if self._peers.count == 1:
-            into += bring()
-            return
+            return bring()
         failure = None
         try:
             message = self.pack(bring())
@@ -49,14 +70,13 @@ class Exchange:
             message = self.pack([Snapshot({_FAILURES: Table.single(COUNT, np.ones(1), said)})])
         if loops not in self._envelopes:
             self._envelopes[loops] = Envelope(loops * FIRST_ENVELOPE)
-        with ctrl_c_deferred():
-            messages, _ = self._envelopes[loops].gather(message, self._peers.process_group)
-            if failure is not None:
-                raise failure
-            merged = self.reduce(messages, loops)
-            if failures := merged[0].tables.get(_FAILURES):
-                raise RankFailedError(failures.labels[0])
-            into += merged
+        messages, _ = self._envelopes[loops].gather(message, self._peers.process_group)
+        if failure is not None:
+            raise failure
+        merged = self.reduce(messages, loops)
+        if failures := merged[0].tables.get(_FAILURES):
+            raise RankFailedError(failures.labels[0])
+        return merged
 
     def pack(self, snapshots: Sequence[Snapshot]) -> bytes:
         tables = {

@@ -4,15 +4,20 @@ import difflib
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rlmetrics import _validate
+from rlmetrics._warnings import Warn
 from rlmetrics.metrics._keys import Values
-from rlmetrics.metrics._own_values.spec import OwnValueSpec
+from rlmetrics.metrics._own_values.spec import OwnValueSpec, check_name, check_stats, own_value_spec
 from rlmetrics.metrics._rewards.spec import PART
 from rlmetrics.metrics._spec import MetricSpec
 from rlmetrics.metrics._workers import WORKERS
 
+Logs = dict[str, int | float]
+
+_MAX_OWN_SPECS = 4096
 _SLICED = re.compile(r"(by_[^/]+/[^/]+/)(.+)")
 _FROM_DATA = re.compile(r"by_[^/]+/[^/]+/.+|reward_part/.+")
 
@@ -88,7 +93,7 @@ class Naming:
         self._new_bare_names = {new for old, new in rename.items() if self._is_bare(old)}
         self._new_full_names = {new for old, new in rename.items() if not self._is_bare(old)}
         self._refuse_clashes()
-        self._accepted: set[OwnValueSpec] = set()
+        self._own_specs: dict[Any, OwnValueSpec] = {}  # the accepted ones, by name and stats
         for metric in declared:
             self.check_own(metric)
 
@@ -97,8 +102,8 @@ class Naming:
         ours: Values,
         prefix: str,
         users: Values | None = None,
-        warn: Callable[[str, str], None] | None = None,
-    ) -> dict[str, int | float]:
+        warn: Warn | None = None,
+    ) -> Logs:
         """Name our values and the user's. A user's key holds its name even if it has no value."""
         theirs = {
             name: value
@@ -134,9 +139,18 @@ class Naming:
             names.append(self._name(prefix, bare, is_users=self._means_users(bare)))
         return [name for name in names if name is not None]
 
+    def own_spec(self, name: Any, stats: Any) -> OwnValueSpec:
+        """The metric of an own value. It raises if the name or the stats are bad, or taken."""
+        try:
+            return self._own_specs[name, stats]
+        except (KeyError, TypeError):
+            spec = own_value_spec(check_name("name", name), check_stats(stats))
+        self.check_own(spec)
+        return spec
+
     def check_own(self, metric: OwnValueSpec) -> None:
         """Refuse an own value if the user has given one of its keys' names to something else."""
-        if metric in self._accepted:
+        if (metric.key, metric.stats) in self._own_specs:
             return
         if metric.key.startswith(PART):
             raise ValueError(
@@ -154,8 +168,8 @@ class Naming:
                     f"The name {metric.key!r} clashes with the new name {key!r} in `rename`. "
                     "Choose another one."
                 )
-        if len(self._accepted) < 4096:
-            self._accepted.add(metric)
+        if len(self._own_specs) < _MAX_OWN_SPECS:
+            self._own_specs[metric.key, metric.stats] = metric
 
     def _name(self, prefix: str, key: str, *, is_users: bool) -> str | None:
         """Return `None` for a key that `rename` drops."""

@@ -1,9 +1,10 @@
-"""One loop's open step on this rank."""
+"""The open steps on this rank: training's, and those of an evaluation."""
 
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,13 +18,17 @@ from rlmetrics._timing.accelerator import peak_memory
 from rlmetrics._timing.stopwatch import Stopwatch
 from rlmetrics._timing.timesheet import Lap
 from rlmetrics._tracker import device_calls, refusals
+from rlmetrics._tracker.closed_step import ClosedStep
 from rlmetrics._tracker.held_calls import Batch, HeldCalls
 from rlmetrics._tracker.joining import join
-from rlmetrics._tracker.pending import Pending, Unread
+from rlmetrics._tracker.naming import Logs
+from rlmetrics._tracker.pending import Pending
 from rlmetrics._tracker.settings import Settings
 from rlmetrics._tracker.small_calls import recognise
 from rlmetrics._tracker.times import TIMES, rank_times
 from rlmetrics._tracker.workers import WorkerMerger, without_unnamed
+from rlmetrics._warnings import Warn
+from rlmetrics.metrics._keys import Values
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._own_values.spec import OWN
 from rlmetrics.metrics._spec import MetricSpec
@@ -33,17 +38,6 @@ from rlmetrics.metrics._workers import WORKERS
 
 _MAX_CAUSES = 64
 _NO_NAMES: Mapping[str, str] = {}
-
-
-class Context(Protocol):
-    """What the open steps of a run share."""
-
-    settings: Settings
-    limiter: CardinalityLimiter
-    worker_merger: WorkerMerger
-
-    def warn(self, topic: str, message: str) -> None:
-        """Show a warning once per topic, if this is the first rank."""
 
 
 class RankStep(NamedTuple):
@@ -56,12 +50,14 @@ class RankStep(NamedTuple):
 
 
 class OpenStep:
-    """Takes calls from any thread, and keeps their data where it is until the step has counted.
+    """One loop's unfinished step on this rank. It takes calls from any thread.
 
-    A step ends with `close`, and then `finish` or `put_back`. No data is dropped before `finish`,
-    so an error or Ctrl-C on the way loses none.
+    A step ends with `close`, and then `finish` or `put_back`. Its data stays where it is until
+    `close`, and none is dropped before `finish`, so an error or Ctrl-C on the way loses none.
 
     Args:
+        limiter: Gives the names that the run has admitted so far.
+        warn: Shows a warning once per topic, if this is the first rank.
         running: See `Stopwatch`.
 
     Attributes:
@@ -71,9 +67,16 @@ class OpenStep:
         for_health: A framework's own values of this step, for the health checks.
     """
 
-    def __init__(self, context: Context, *, running: bool) -> None:
-        self._context = context
-        self._settings = settings = context.settings
+    def __init__(
+        self,
+        settings: Settings,
+        merger: WorkerMerger,
+        limiter: Callable[[], CardinalityLimiter],
+        warn: Warn,
+        *,
+        running: bool,
+    ) -> None:
+        self._settings, self._merger, self._limiter, self._warn = settings, merger, limiter, warn
         self.strict = settings.on_bad_input == "raise"
         self.stopwatch = Stopwatch(settings.clock, running=running)
         self._lock = Lock()  # of the counts and the causes
@@ -92,7 +95,7 @@ class OpenStep:
         self._calls: Counter[str] = Counter()
         self._calls_by_thread: dict[int, Counter[str]] = defaultdict(Counter)
         self.given_lap: Lap | None = None
-        self.for_health: dict[str, float] = {}
+        self.for_health: Values = {}
         self.stopwatch.restart()
 
     @property
@@ -167,7 +170,7 @@ class OpenStep:
 
     @never_traced
     def merge(self, snapshot: Any, worker: Any) -> None:
-        merger = self._context.worker_merger
+        merger = self._merger
         try:
             tables = merger.to_merge(snapshot, worker)
         except Exception as error:
@@ -197,12 +200,14 @@ class OpenStep:
         topic = refusals.topic_of(message)
         with self._lock:
             is_new = topic not in self._causes_sent and len(self._causes_sent) < _MAX_CAUSES
-            self._causes_sent.update([topic] * is_new)
-        rank = collective.rank()
-        sent = f"On rank {rank}: " * (rank > 0) + message if is_new else None
+            if is_new:
+                self._causes_sent.add(topic)
+        sent = message if is_new else None
+        if sent and (rank := collective.rank()):
+            sent = f"On rank {rank}: {sent}"
         self._own.add(tables=refusals.notice_tables(sent, calls or {}), then=then)
         if is_new:
-            self._context.warn(topic, message)
+            self._warn(topic, message)
 
     def close(self, *, until_finished: bool = True) -> RankStep:
         """Read the step's data and times, which waits for the device.
@@ -214,10 +219,7 @@ class OpenStep:
         try:
             own = self._own.read_step()
         except Exception as error:  # what cannot be read now never will be
-            self._own.taken = tuple(
-                unread.only(lambda name, _: name.metric == refusals.NOTICES)
-                for unread in self._own.taken
-            )
+            self._own.filter_closed(lambda name, _: name.metric == refusals.NOTICES)
             self.refuse(error, self.calls)
             own = self._own.read_step()
         # The clock is read last, so that it includes the wait for the device.
@@ -225,8 +227,9 @@ class OpenStep:
         return RankStep(own, merged, lap, untimed)
 
     def finish(self) -> None:
-        """Drop the closed step, which has counted, and start the next one's clock."""
-        self._own.taken = self._merged.taken = ()
+        """Drop the closed step, and start the next one's clock. `put_back` can still undo it."""
+        self._own.replace_closed(None)
+        self._merged.replace_closed(None)
         with self._lock:
             self._calls, self._calls_by_thread = Counter(), defaultdict(Counter)
         self.given_lap, self.for_health = None, {}
@@ -238,7 +241,8 @@ class OpenStep:
             own = closed.own
             if without_bad_values:
                 own = own.only(lambda name: name.metric != refusals.FAULTS)
-            self._own.taken, self._merged.taken = (Unread.of(own),), (Unread.of(closed.merged),)
+            self._own.replace_closed(own)
+            self._merged.replace_closed(closed.merged)
         self.stopwatch.put_back(closed and closed.lap)
 
     def drain(self) -> Snapshot:
@@ -253,8 +257,7 @@ class OpenStep:
             if self.strict:
                 refusals.raise_faults(closed.own)
             own = refusals.faults_as_notices(self._own_share(closed.own))
-            merger = self._context.worker_merger
-            snapshot = merger.drained(own, closed.merged, closed.lap, untimed=closed.untimed)
+            snapshot = self._merger.drained(own, closed.merged, closed.lap, untimed=closed.untimed)
             self.finish()
             return snapshot
         except BaseException as error:
@@ -274,7 +277,7 @@ class OpenStep:
             untimed=closed.untimed and not self.given_lap,
         )
         data = Snapshot.across_steps([data, without_unnamed(closed.merged)])
-        return Snapshot({**self._context.limiter.bound(data).tables, TIMES: times})
+        return Snapshot({**self._limiter().bound(data).tables, TIMES: times})
 
     def raise_bad_values(self) -> None:
         """Raise what has been found wrong in the step's values. It waits for the device."""
@@ -322,7 +325,34 @@ class OpenStep:
             self._calls_by_thread[threading.get_ident()].update(calls)
 
     def _bound(self, snapshot: Snapshot) -> Snapshot:
-        return self._context.limiter.bound(snapshot, for_anyone=True)
+        return self._limiter().bound(snapshot, for_anyone=True)
+
+
+# A task inherits this from the code that made it, and a thread does not.
+_entered: ContextVar[tuple["OpenEvaluation", ...]] = ContextVar("evaluations", default=())
+
+
+class OpenEvaluation:
+    """An evaluation that interrupts training, with one open step for each dataloader.
+
+    Args:
+        is_entered: The caller is inside it from now until it `has_ended`.
+        is_trial: It only tries the set-up, and logs nothing.
+    """
+
+    def __init__(
+        self, steps: Sequence[OpenStep], *, is_entered: bool = True, is_trial: bool = False
+    ) -> None:
+        self.steps, self.current, self.has_ended, self.is_trial = steps, steps[0], False, is_trial
+        self.results: list[ClosedStep] = []
+        self.logs: list[Logs] = []
+        if is_entered:
+            _entered.set((*(each for each in _entered.get() if not each.has_ended), self))
+
+    @property
+    def holds_caller(self) -> bool:
+        """Whether the calling thread or task began the evaluation, or is a task made inside it."""
+        return self in _entered.get()
 
 
 def _counted_as(spec: MetricSpec) -> str:

@@ -1,103 +1,113 @@
 """Decides what of each step goes into the run record, and never lets that fail the run."""
 
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 from rlmetrics._diagnosis.profile import gap_profile
 from rlmetrics._diagnosis.result import stored
-from rlmetrics._health.monitor import Monitor
+from rlmetrics._health.alarms import Event
 from rlmetrics._record.format import SUM
 from rlmetrics._record.slice_totals import SliceTotals, add_slices
 from rlmetrics._record.writer import RecordWriter, paths_to
 from rlmetrics._tracker.closed_step import ClosedStep
-from rlmetrics._tracker.kept_samples import SampleSchedule
+from rlmetrics._tracker.progress import Progress
 from rlmetrics._tracker.run_totals import RunTotals
 from rlmetrics._tracker.settings import Settings
+from rlmetrics._warnings import Warn
 from rlmetrics.metrics._keys import Values
+
+_GROWTH = 1.2  # of the interval, which gives some sixty steps of 100,000
+_RECENT_STEPS = 48  # an alarm is raised within about this many steps of its start
+
+Texts = list[dict[str, Any]]
 
 
 class RecordKeeper:
-    """One run's record. Only the first rank writes, but all know where.
+    """A tracker's run record. Only the first rank writes, but all know where.
 
     Attributes:
-        log_dir: Where the latest step went. A checkpoint holds it, for a resume to point to.
+        latest_dir: Where the latest step went. A checkpoint holds it, for a resume to point to.
     """
 
-    def __init__(self, settings: Settings, warn: Callable[[str, str], None], log_dir: Any) -> None:
+    def __init__(self, settings: Settings, warn: Warn) -> None:
         self._settings, self._warn = settings, warn
-        self.log_dir = log_dir if isinstance(log_dir, str) else None
-        self._writer: RecordWriter | None = None
-        self._restarts, self._schedule = False, SampleSchedule()
+        self._trainer_dir: str | None = None
+        self.begin_run()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "_writer": None,
-            "_schedule": SampleSchedule(),
-        }  # a copy starts files of its own
+        """A copy starts files of its own."""
+        return {**vars(self), "_writer": None, "_schedule": _SampleSchedule()}
+
+    def begin_run(self, resumed_from: object = None) -> None:
+        """Forget the files so far. `resumed_from` is the `latest_dir` that a checkpoint held."""
+        self.latest_dir = resumed_from if isinstance(resumed_from, str) else None
+        self._writer: RecordWriter | None = None
+        self._restarts, self._schedule = False, _SampleSchedule()
+
+    def use_trainer_dir(self, folder: str | os.PathLike[str] | None) -> None:
+        """Name the framework's folder for this run, which is the default of `log_dir`."""
+        is_local = folder and "://" not in str(folder)
+        self._trainer_dir = os.path.abspath(str(folder)) if is_local else None
 
     def restart(self) -> None:
         """Go on in new files, which replace whatever has been written past the run's totals.
 
-        Call this after rolling a step back, and in a forked child. It touches no file.
+        Call this when a written step has not counted, and in a forked child. It touches no file.
         """
         self._restarts = True
 
-    def before_step(
-        self,
-        log_dir: str | None,
-        totals: RunTotals,
-        *,
-        writes: bool,
-        trainer_dir: str | None = None,
-    ) -> None:
+    def add_step(self, before: Progress, after: Progress, values: Values, *, writes: bool) -> None:
+        """Write the training step that leads from `before` to `after`, if this rank `writes`."""
+        self._choose_writer(before.totals, writes=writes)
+        step, monitor, number = after.last, after.monitor, before.totals.number
+        if (writer := self._writer) is None:
+            if step.texts and self.latest_dir is None:
+                self._warn("texts", "samples are kept in the run record, which needs `log_dir`.")
+            return
+        with self._failure_as_warning():
+            row: dict[str, Any] = {"step": number, "seconds": after.totals.step_seconds}
+            if step.findings and step.evidence:
+                row["findings"] = list(map(stored, step.findings))
+                row["profile"] = gap_profile(step.evidence.tokens)
+            labels = step.limiter.changed_names()
+            writer.write_row(row, {**values, **_slice_sums(step)}, labels, monitor.verdict())
+            for at, texts, is_for_alarm in self._schedule.due(
+                number, step.texts, monitor.alarms.events
+            ):
+                writer.write_samples({"step": at, "samples": texts}, is_for_alarm=is_for_alarm)
+            # A declared lag raises no alarm, so the first wide gap keeps its tokens too.
+            if monitor.alarms.has_new_gap or (step.worst_severity and not writer.has_tokens):
+                tokens = _worst_tokens(step, with_ids=bool(self._settings.keep_samples))
+                writer.write_tokens({"step": number, **tokens})
+
+    def add_evaluation(self, loop: str, step: ClosedStep, totals: RunTotals) -> None:
+        self._finish_restart(totals)
+        if self._writer is None:
+            return
+        with self._failure_as_warning():
+            findings = list(map(stored, step.findings or ()))
+            row = {"step": totals.number - 1, "loop": loop, "findings": findings}
+            self._writer.write_row(row, step.row, {})
+
+    def _choose_writer(self, totals: RunTotals, *, writes: bool) -> None:
+        chosen = self._trainer_dir if self._settings.log_dir is None else self._settings.log_dir
+        log_dir = str(chosen) if chosen else None
         if log_dir is None or not writes:
             self._writer = None
         elif self._writer is None or self._writer.log_dir != log_dir:
             header = {
                 "first_step": totals.number,
                 "seconds": totals.step_seconds,
-                "earlier": paths_to(self.log_dir, log_dir),
+                "earlier": paths_to(self.latest_dir, log_dir),
                 "settings": self._settings.recorded,
             }
-            self._writer = RecordWriter(log_dir, header, trainer_dir)
+            self._writer = RecordWriter(log_dir, header, self._trainer_dir)
         self._finish_restart(totals)
-        self.log_dir = log_dir or self.log_dir
-
-    def add_step(
-        self, report: ClosedStep, values: Values, totals: RunTotals, monitor: Monitor
-    ) -> None:
-        if (writer := self._writer) is None:
-            if report.texts and self.log_dir is None:
-                self._warn("texts", "samples are kept in the run record, which needs `log_dir`.")
-            return
-        with self._failure_as_warning():
-            step, findings = totals.number - 1, report.findings
-            row: dict[str, Any] = {"step": step, "seconds": totals.step_seconds}
-            if findings and report.evidence:
-                row["findings"] = list(map(stored, findings))
-                row["profile"] = gap_profile(report.evidence.tokens)
-            labels = report.limiter.changed_names()
-            writer.write_row(row, {**values, **_slice_sums(report)}, labels, monitor.verdict())
-            for number, texts, is_for_alarm in self._schedule.due(
-                step, report.texts, monitor.alarms.events
-            ):
-                writer.write_samples({"step": number, "samples": texts}, is_for_alarm=is_for_alarm)
-            # A declared lag raises no alarm, so the first wide gap keeps its tokens too.
-            if monitor.alarms.has_new_gap or (report.worst_severity and not writer.has_tokens):
-                tokens = _worst_tokens(report, with_ids=bool(self._settings.keep_samples))
-                writer.write_tokens({"step": step, **tokens})
-
-    def add_evaluation(self, loop: str, report: ClosedStep, totals: RunTotals) -> None:
-        self._finish_restart(totals)
-        if self._writer is None:
-            return
-        with self._failure_as_warning():
-            findings = list(map(stored, report.findings or ()))
-            row = {"step": totals.number - 1, "loop": loop, "findings": findings}
-            self._writer.write_row(row, report.row, {})
+        self.latest_dir = log_dir or self.latest_dir
 
     def _finish_restart(self, totals: RunTotals) -> None:
         if self._restarts and self._writer is not None:
@@ -111,14 +121,40 @@ class RecordKeeper:
         except Exception as error:
             self._warn(
                 "record",
-                f"the run record in {self.log_dir} cannot be written, and training goes on. Steps "
-                f"are missing from it for as long as this lasts: {type(error).__name__}: {error}",
+                f"the run record in {self.latest_dir} cannot be written, and training goes on. "
+                "Steps are missing from it for as long as this lasts: "
+                f"{type(error).__name__}: {error}",
             )
 
 
-def _worst_tokens(report: ClosedStep, *, with_ids: bool) -> dict[str, Any]:
+class _SampleSchedule:
+    """Chooses whose texts are kept: steps at growing intervals, and before and at an alarm."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[int, Texts]] = deque(maxlen=_RECENT_STEPS)
+        self._next, self._owes_one = 0.0, False
+
+    def due(
+        self, step: int, texts: Texts, events: Sequence[Event]
+    ) -> Iterator[tuple[int, Texts, bool]]:
+        """Yield the steps to write now, each with its texts and whether it is for an alarm."""
+        for event in events:
+            if event.is_news:
+                since = int(event.alarm.finding.where["since_step"])
+                earlier = [each for each in self._recent if each[0] < since - 1]
+                yield from ((*each, True) for each in earlier[-1:])
+                self._owes_one = True
+        if not texts:
+            return
+        if self._owes_one or step >= self._next:
+            yield step, texts, self._owes_one
+            self._next, self._owes_one = max(self._next, _GROWTH * step + 1), False
+        self._recent.append((step, texts))
+
+
+def _worst_tokens(step: ClosedStep, *, with_ids: bool) -> dict[str, Any]:
     """The tokens with the largest gaps, and those around them. Their ids are training text."""
-    worst, excerpts = [asdict(x) for x in report.diagnosis.worst], report.metrics.excerpts()
+    worst, excerpts = [asdict(x) for x in step.diagnosis.worst], step.metrics.excerpts()
     if not with_ids:
         worst = [token | {"token_id": None} for token in worst]
         excerpts = [
@@ -128,10 +164,10 @@ def _worst_tokens(report: ClosedStep, *, with_ids: bool) -> dict[str, Any]:
     return {"worst": worst, "excerpts": excerpts}
 
 
-def _slice_sums(report: ClosedStep) -> Mapping[str, float]:
-    """A table over the whole run needs these, since a mean of each step's means would be wrong."""
+def _slice_sums(step: ClosedStep) -> Mapping[str, float]:
+    """The sums behind each slice's means. A mean of each step's means would be wrong."""
     sums: SliceTotals = {}
-    add_slices(sums, report.metrics.slices)
+    add_slices(sums, step.metrics.slices)
     return {
         f"{SUM}{axis}/{name}/{what}": value
         for axis, rows in sums.items()

@@ -26,7 +26,7 @@ _LONGEST_MESSAGE = 600
 def fault_parts(
     metric: str, faults: Mapping[str, Tensor], names: Mapping[str, str]
 ) -> Iterator[DeviceRows]:
-    """Each fault is a bool for one call, or a bool per call of several."""
+    """The rows that count faults. Each is a bool for one call, or a bool per call of several."""
     if faults:
         refused = torch.stack(list(faults.values())).any(0).sum(dtype=torch.float64).view(1, 1)
         yield DeviceRows(TableName(FAULTS), COUNT, refused, Labels((metric,)))
@@ -63,7 +63,7 @@ def faults_as_notices(snapshot: Snapshot) -> Snapshot:
 
 
 def refused_calls(snapshot: Snapshot) -> dict[Label, int]:
-    """Count them by metric."""
+    """Count the refused calls by metric."""
     table = snapshot.tables.get(TableName(NOTICES))
     return dict(zip(table.labels, map(int, table.rows[:, 0]), strict=True)) if table else {}
 
@@ -74,7 +74,7 @@ def concerns(snapshot: Snapshot) -> Iterator[Concern]:
 
 
 def topic_of(message: str) -> str:
-    """Messages that differ only in their numbers, or in the rank that they name, have one cause."""
+    """A message without its numbers and its rank, which is the same for all of one cause."""
     return re.sub(r"^On rank \d+: |\[[^\]]*\]|[-\d.,]+", "", message)[: _LONGEST_MESSAGE // 4]
 
 

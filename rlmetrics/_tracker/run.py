@@ -1,8 +1,13 @@
-"""What an adapter drives: a framework's loops, the rows for its loggers, and its checkpoints."""
+"""What an adapter drives: a framework's loops, the rows for its loggers, and its checkpoints.
+
+`Run` is the tracker's second interface, so this module alone uses its private members.
+"""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -10,19 +15,19 @@ from torch import Tensor, nn
 
 from rlmetrics import _validate
 from rlmetrics._migrations.tracker_states import upgraded
+from rlmetrics._timing.timed_block import TimedBlock
 from rlmetrics._timing.timesheet import OTHER, PAUSED, Lap
 from rlmetrics._tracker import refusals
 from rlmetrics._tracker.closed_step import ClosedStep
-from rlmetrics._tracker.evaluation import OpenEvaluation
 from rlmetrics._tracker.exchange import SettingsDifferError
-from rlmetrics._tracker.open_step import OpenStep
-from rlmetrics._tracker.recording import state_of
-from rlmetrics._tracker.run_state import Logs, RunState
-from rlmetrics._tracker.settings import Settings, check_loop
+from rlmetrics._tracker.naming import Logs
+from rlmetrics._tracker.open_step import OpenEvaluation, OpenStep
+from rlmetrics._tracker.progress import Progress
+from rlmetrics._tracker.settings import check_loop
 from rlmetrics._tracker.step_dict import OutputReader
-from rlmetrics._tracker.timed_block import TimedBlock
-from rlmetrics._tracker.tracker import RLTracker, tracker_of
-from rlmetrics.metrics._tokens import TokenTotals
+from rlmetrics._tracker.tracker import PinnedTracker, RLTracker
+from rlmetrics.metrics._texts import TEXTS
+from rlmetrics.metrics._tokens import TokenTotals, count_tokens
 
 
 class Run:
@@ -52,51 +57,42 @@ class Run:
         values: Sequence[str] | Mapping[str, Sequence[str]] = (),
         **settings: Any,
     ) -> None:
-        reader, group = OutputReader(input_names, by, values), settings.pop("process_group", None)
+        reader = OutputReader(input_names, by, values, group_size)
+        loops = [check_loop(loop) for loop in _validate.items("loops", loops)]
         if settings.get("on_bad_input") is None:
             settings["on_bad_input"] = "warn"
-        run = RunState(
-            Settings(**settings),
-            group,
-            is_driven=True,
-            loops=[check_loop(loop) for loop in _validate.items("loops", loops)],
-            group_size=None if group_size is None else _validate.count("group_size", group_size),
-            declared=reader.own_values,
-        )
-        self._attach(run, reader)
+        self._attach(_DrivenTracker(loops, reader, settings), reader)
 
     @classmethod
     def around(cls, tracker: RLTracker) -> "Run":
         """Wrap a tracker that the user made. It keeps its settings, and raises as usual."""
-        state_of(tracker).require_own_loop("step")
-        run = object.__new__(cls)
-        run._attach(state_of(tracker), OutputReader(None, (), ()))
-        return run
+        return _RunAround(tracker)
 
-    def _attach(self, run: RunState, reader: OutputReader) -> None:
-        self._run, self._reader, self._tracker = run, reader, tracker_of(run)
+    def _attach(self, tracker: RLTracker, reader: OutputReader) -> None:
+        self._tracker, self._settings, self._reader = tracker, tracker._settings, reader
         self._row: ClosedStep | None = None
         self._calls_before_batch: Mapping[str, int] = {}
         self._first_hook: str | None = None
         self._has_stepped = self._has_batches = False
+        self._dataloaders_with_batches: set[OpenStep] = set()
         self._open_tokens: TokenTotals | None = None
 
     @property
     def tracker(self) -> RLTracker:
         """The user's tracker. If taken during an evaluation, it records there from any thread."""
-        evaluation = self._run.evaluation
-        return self._tracker if evaluation is None else tracker_of(self._run, evaluation)
+        evaluation = self._tracker._evaluation
+        return self._tracker if evaluation is None else PinnedTracker(self._tracker, evaluation)
 
     @property
     def settings(self) -> Mapping[str, Any]:
         """The checked settings of the tracker, with `by` and the names in `values`."""
         of_reader = {"by": self._reader.axes, "values": self._reader.own_names}
-        return MappingProxyType(self._run.settings.recorded | of_reader)
+        return MappingProxyType(self._settings.recorded | of_reader)
 
     @property
     def should_stop(self) -> bool:
         """Whether the step that has just ended asks to end the run. All ranks agree on it."""
-        return self._run.stopped_by is not None
+        return self._tracker._progress.stopped_by is not None
 
     @property
     def step_is_open(self) -> bool:
@@ -113,48 +109,49 @@ class Run:
     ) -> None:
         """Set what the framework only knows later. With `ranks=1`, no step communicates."""
         if ranks is not None:
-            self._run.peers.alone = ranks == 1
+            self._tracker._peers.alone = ranks == 1
         given = {"is_replica": is_replica, "num_devices": num_devices}
         given["num_sampler_devices"] = num_sampler_devices
-        vars(self._run.settings).update({n: x for n, x in given.items() if x is not None})
+        vars(self._settings).update({n: x for n, x in given.items() if x is not None})
 
     def use_log_dir(self, folder: str | os.PathLike[str] | None) -> None:
         """Keep the run record in the framework's folder for this run, unless the user chose.
 
         If the user chose a folder inside that one, the record's text still goes to the top.
         """
-        is_local = folder and "://" not in str(folder)
-        self._run.trainer_dir = os.path.abspath(str(folder)) if is_local else None
-        if self._run.settings.log_dir is None:
-            self._run.log_dir = self._run.trainer_dir
+        self._tracker._record.use_trainer_dir(folder)
 
     def logged_names(self, keys: Sequence[str], setting: str = "keys") -> list[str]:
         """Apply the prefix and `rename`. A misspelt key raises an error that names `setting`."""
-        return self._run.naming.logged_names(setting, keys)
+        return self._tracker._naming.logged_names(setting, keys)
 
     def reset(self, *, keep_totals: bool = False) -> None:
         """Drop what an earlier run left behind. Call it before loading a checkpoint."""
-        self._run.training.clear()
-        self._run.end_evaluation()
-        self._run.is_training, self._row, self._has_batches = True, None, False
-        if not keep_totals:
-            self._run.forget_run()
+        tracker = self._tracker
+        tracker._training.clear()
+        tracker._end_evaluation()
+        tracker._is_training, self._row, self._has_batches = True, None, False
+        if keep_totals:
+            tracker._progress = replace(tracker._progress, is_reported=True)
+        else:
+            tracker._progress = Progress.at_start(self._settings)
+            tracker._record.begin_run()
 
     def start(self, *, is_resumed: bool | None = None) -> None:
         """Start the clock. Bad input in a new run's first step is a mistake, and is raised.
 
         By default, a run counts as resumed if its totals have any step.
         """
-        is_resumed = self._run.totals.steps > 0 if is_resumed is None else is_resumed
-        self._run.is_training = True
-        self._run.training.strict = not is_resumed or self._run.settings.on_bad_input == "raise"
+        is_resumed = self._tracker._progress.totals.steps > 0 if is_resumed is None else is_resumed
+        self._tracker._is_training = True
+        self._tracker._training.strict = not is_resumed or self._settings.on_bad_input == "raise"
         self.mark("data")
 
     def stop(self) -> None:
         """Stop the clock. It touches neither the device nor the other ranks."""
-        self._run.end_evaluation()
-        self._run.is_training = False
-        self._run.training.stopwatch.set_default_phase(None)
+        self._tracker._end_evaluation()
+        self._tracker._is_training = False
+        self._tracker._training.stopwatch.set_default_phase(None)
 
     def mark(self, phase: str | None) -> None:
         """Say what the loop does from now on, outside the user's phases. `None` stops the clock."""
@@ -162,16 +159,16 @@ class Run:
 
     def phase(self, name: str) -> TimedBlock:
         """Time a block. If the user's `phases` lack the name, the time counts as `other`."""
-        return TimedBlock(self._run.open_step, self._declared(name))
+        return TimedBlock(self._tracker._stopwatch, self._declared(name))
 
     def paused(self) -> TimedBlock:
         """Keep a block out of training's step time."""
-        training = self._run.training
-        return TimedBlock(lambda: training, PAUSED)
+        stopwatch = self._tracker._training.stopwatch
+        return TimedBlock(lambda: stopwatch, PAUSED)
 
     def warn(self, topic: str, message: str) -> None:
         """Warn once per topic, on the first rank."""
-        self._run.warn(topic, message)
+        self._tracker._warn(topic, message)
 
     @contextmanager
     def guard(self, action: str) -> Iterator[None]:
@@ -187,9 +184,9 @@ class Run:
     @contextmanager
     def all_or_nothing(self) -> Iterator[RLTracker]:
         """Give a tracker whose calls count only if the block succeeds. Leaving it syncs the GPU."""
-        draft = OpenStep(self._run, running=False)
+        draft = self._tracker._new_step(running=False)
         draft.strict = self._step.strict
-        yield tracker_of(self._run, OpenEvaluation([draft], is_entered=False))
+        yield PinnedTracker(self._tracker, OpenEvaluation([draft], is_entered=False))
         self._step.add_step(draft)
 
     def begin_batch(self) -> None:
@@ -201,16 +198,20 @@ class Run:
 
         A metric that the user has recorded since `begin_batch` is not read from the dict.
         """
+        is_training, skip = self._tracker._evaluation is None, self._recorded_in_batch()
+        if not is_training:
+            skip.append(TEXTS.metric)
         with self.guard("reading the step's dict"):
-            self._reader.record(outputs, self._run, skip=self._recorded_in_batch())
-        if self._run.evaluation is None:
+            self._reader.record(outputs, self._tracker._open_step(), self._settings, skip)
+        if is_training:
             self._has_batches, self._first_hook = True, hook
-        elif self._run.evaluation.is_first_batch():
+        elif self._step not in self._dataloaders_with_batches:
+            self._dataloaders_with_batches.add(self._step)
             self._complain(hook, self._step.calls, is_training=False)
 
     def record_gradients(self, module: nn.Module, loss_scale: float | Tensor | None = None) -> None:
         """Record the norm, unless the user has in this batch. Raises if it cannot be known."""
-        if self._run.settings.specs.gradients.name not in self._recorded_in_batch():
+        if self._settings.specs.gradients.name not in self._recorded_in_batch():
             self._step.add_gradients(module, loss_scale)
 
     def add_for_health(self, values: Mapping[str, Any]) -> None:
@@ -219,7 +220,7 @@ class Run:
         They go into the run record and not into the logs, and must be the same on every rank.
         """
         with self.guard("reading the framework's own metrics"):
-            self._run.training.for_health |= {
+            self._tracker._training.for_health |= {
                 k: float(x) for k, x in values.items() if x is not None
             }
 
@@ -238,46 +239,50 @@ class Run:
             seconds, phases, paused: The framework's own times. With `seconds`, they replace the
                 clock's. A phase that the user's `phases` lack counts as `other`.
         """
-        run, before = self._run, self._run.last
-        if run.evaluation is not None and run.is_driven:
+        tracker, before = self._tracker, self._tracker._progress.last
+        if number is not None:
+            number = _validate.count("number", number, least=0)
+            tracker._progress = tracker._progress.numbered(number)
+        if seconds is not None:
+            timed = {n: s for n, s in (phases or {}).items() if n in self._settings.phases}
+            tracker._training.given_lap = Lap(seconds, sum(timed.values()), paused or None, timed)
+        if not tracker._is_driven:
+            return tracker._end_step(None)
+        if tracker._evaluation is not None:
             self.warn(
                 "evaluation", "a step ended inside an evaluation. Call `end_evaluation` first."
             )
-        if number is not None:
-            run.totals.number_next(_validate.count("number", number, least=0))
-        if seconds is not None:
-            timed = {n: s for n, s in (phases or {}).items() if n in run.settings.phases}
-            run.training.given_lap = Lap(seconds, sum(timed.values()), paused or None, timed)
-        if not run.is_driven:
-            return run.end_step()
         self.mark(OTHER)
-        logs = run.end_step()
-        run.training.strict = run.settings.on_bad_input == "raise"
-        if run.last is not before:
-            self._row = run.last if self._row is None else self._row.followed_by(run.last)
+        logs, last = tracker._end_step(None), tracker._progress.last
+        tracker._training.strict = self._settings.on_bad_input == "raise"
+        if last is not before:
+            self._row = last if self._row is None else self._row.followed_by(last)
         if self._first_hook and not self._has_stepped:
-            self._complain(self._first_hook, run.last.recorded, is_training=True)
+            self._complain(self._first_hook, last.recorded, is_training=True)
         self._has_stepped, self._has_batches = True, False
         return logs
 
     def take_row(self) -> Logs:
         """Return the logs of all steps since the last row as one. It does not communicate."""
         row, self._row = self._row, None
-        return {} if row is None else self._run.training_logs(row)
+        if row is None:
+            return {}
+        return self._tracker._progress.logs(row, self._tracker._naming, self.warn)
 
     def begin_evaluation(self, dataloaders: int = 1, *, is_trial: bool = False) -> None:
         """Pause training, and record per dataloader. A sanity check (`is_trial`) raises errors."""
-        self._run.end_evaluation()
-        self._run.training.stopwatch.set_default_phase(PAUSED)
-        steps = [OpenStep(self._run, running=False) for _ in range(max(1, dataloaders))]
+        self._tracker._end_evaluation()
+        self._tracker._training.stopwatch.set_default_phase(PAUSED)
+        steps = [self._tracker._new_step(running=False) for _ in range(max(1, dataloaders))]
         for step in steps:
             step.strict |= is_trial
-        self._run.evaluation = OpenEvaluation(steps, is_trial=is_trial)
+        self._tracker._evaluation = OpenEvaluation(steps, is_trial=is_trial)
+        self._dataloaders_with_batches = set()
         self.mark(OTHER)
 
     def use_dataloader(self, index: int) -> None:
         """Record into this dataloader of the open evaluation from now on."""
-        if (evaluation := self._run.evaluation) is not None:
+        if (evaluation := self._tracker._evaluation) is not None:
             self.mark(None)
             evaluation.current = evaluation.steps[index]
             self.mark(OTHER)
@@ -287,18 +292,18 @@ class Run:
 
         Unless `is_final`, the data stays in the evaluation, and a later call includes it.
         """
-        evaluation = self._run.evaluation
+        evaluation = self._tracker._evaluation
         if evaluation is not None and not evaluation.is_trial:
-            return self._run.evaluation_logs(loop, evaluation, is_final=is_final)
+            return self._tracker._evaluation_logs(loop, evaluation, is_final=is_final)
         for step in evaluation.steps if evaluation else ():
             step.raise_bad_values()
         return []
 
     def end_evaluation(self) -> bool:
         """Go back to training. Return whether a call came after `evaluation_logs`, and is lost."""
-        evaluation = self._run.evaluation
+        evaluation = self._tracker._evaluation
         is_late = evaluation and not evaluation.is_trial and evaluation.current.calls.total()
-        self._run.end_evaluation()
+        self._tracker._end_evaluation()
         # Setting up the training data follows a trial, and belongs to no step.
         self.mark(None if evaluation and evaluation.is_trial else "data")
         return bool(is_late)
@@ -320,7 +325,7 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the run's totals as plain values. It does not communicate."""
-        state = self._run.state()
+        state = self._tracker.state_dict()
         if self._has_batches:
             tokens, samples = self._open_tokens or self._count_open_step(across_ranks=False)
             state["cumulative_tokens"] += tokens
@@ -338,16 +343,16 @@ class Run:
         """
         if steps_done is not None:
             steps_done = _validate.count("steps_done", steps_done, least=0)
-        self._run.load_state(upgraded(state_dict, steps_done))
+        self._tracker.load_state_dict(upgraded(state_dict, steps_done))
 
     @property
     def _step(self) -> OpenStep:
         """The open step of the loop that is running, whichever thread asks."""
-        evaluation = self._run.evaluation
-        return self._run.training if evaluation is None else evaluation.current
+        evaluation = self._tracker._evaluation
+        return self._tracker._training if evaluation is None else evaluation.current
 
     def _declared(self, phase: str) -> str:
-        return phase if phase in self._run.settings.phases else OTHER
+        return phase if phase in self._settings.phases else OTHER
 
     def _recorded_in_batch(self) -> list[str]:
         """What other threads record is other data, and must not hide the dict's by its timing."""
@@ -359,6 +364,30 @@ class Run:
             self.warn(hook, complaint)
 
     def _count_open_step(self, *, across_ranks: bool) -> TokenTotals:
+        """Count the tokens of the open training step, and leave them in it."""
+        training, exchange = self._tracker._training, self._tracker._exchange
         with self.guard("counting an open step"):
-            return self._run.open_tokens(across_ranks=across_ranks)
+            # While an error is being handled, the device may be broken.
+            own = training.tokens_so_far(from_devices=sys.exc_info()[0] is None)
+            if not across_ranks:
+                return count_tokens(own)
+            with exchange.in_step_with_other_ranks():
+                return count_tokens(*exchange.across_ranks(1, lambda: [own]))
         return TokenTotals(0, 0)
+
+
+class _DrivenTracker(RLTracker):
+    """The tracker that a `Run` makes for itself."""
+
+    def __init__(
+        self, loops: Sequence[str], reader: OutputReader, settings: Mapping[str, Any]
+    ) -> None:
+        self._set_up(loops, reader.own_values, reader.group_size, True, **settings)
+
+
+class _RunAround(Run):
+    """A `Run` on a tracker that the user made."""
+
+    def __init__(self, tracker: RLTracker) -> None:
+        tracker._require_own_loop("step")
+        self._attach(tracker, OutputReader())

@@ -1,6 +1,6 @@
 """The totals of a whole run: what a checkpoint stores, and what the summary shows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from rlmetrics._state.fields import Array
 from rlmetrics._text import visible
 from rlmetrics._timing.timesheet import PAUSED
 from rlmetrics._tracker.closed_step import ClosedStep
+from rlmetrics._warnings import Warn
 from rlmetrics.metrics._keys import Concern, Values
 from rlmetrics.metrics._spec import MetricSpec
 
@@ -24,9 +25,9 @@ _SECONDS = ("step_seconds", "device_seconds")
 _NEEDED = ("steps", "cumulative_tokens", "samples", *_SECONDS, "phase_seconds", "slices", "names")
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunTotals:
-    """Already reduced over the ranks, so any rank can save them and any layout can load them."""
+    """A run's counts and times over all ranks, so any rank can save and any layout load them."""
 
     steps: int = 0
     cumulative_tokens: int = 0
@@ -44,11 +45,8 @@ class RunTotals:
 
     @property
     def number(self) -> int:
-        """That of the next step."""
+        """The number of the next step."""
         return self.steps + self.offset
-
-    def number_next(self, number: int) -> None:
-        self.offset = number - self.steps
 
     def plus(self, step: ClosedStep) -> "RunTotals":
         """Return the totals with one more step. These stay as they are."""
@@ -83,9 +81,7 @@ class RunTotals:
             metrics=metrics,
         )
 
-    def cumulative_values(
-        self, specs: Sequence[MetricSpec], warn: Callable[[str, str], None]
-    ) -> Values:
+    def cumulative_values(self, specs: Sequence[MetricSpec], warn: Warn) -> Values:
         values: Values = {}
         failures: list[Concern] = []
         for spec in specs:
@@ -142,12 +138,12 @@ class RunTotals:
             lines["refused"] = f"{self.refused_calls:,} of the calls, whose data is in none of this"
         if diagnosis is not None:
             lines["latest gap"] = str(diagnosis).replace("\n", "\n    ")
-        title = f"rlmetrics: {self.steps:,} step{'s' * (self.steps != 1)} in {seconds:,.1f} s"
+        steps = "1 step" if self.steps == 1 else f"{self.steps:,} steps"
+        title = f"rlmetrics: {steps} in {seconds:,.1f} s"
         body = [f"  {name:<11} {text}" for name, text in lines.items()]
-        verdict, *details = map(visible, lines_of(health)) if health else [""]
-        body += [f"  {'health':<11} {verdict}"] * bool(verdict) + [
-            f"    {line}" for line in details
-        ]
+        if health:
+            verdict, *details = map(visible, lines_of(health))
+            body += [f"  {'health':<11} {verdict}", *(f"    {line}" for line in details)]
         return "\n".join([title, *body, *slice_tables(self.slices)])
 
 

@@ -51,15 +51,16 @@ class Specs(dict[str, MetricSpec]):
         super().__init__((spec.name, spec) for spec in (*vars(self).values(), *settings.metrics))
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings:
-    """`RLTracker` documents each field."""
+    """The arguments of `RLTracker`, whose docstring explains each."""
 
     prefix: str = "train/"
     rename: Mapping[str, str | None] | None = None
     phases: Sequence[str] = ("data", "generation", "reward", "logprobs", "training", "weight_sync")
     num_devices: int | None = None
     num_sampler_devices: int = 0
+    process_group: Any = None  # the tracker keeps it apart, since it does not pickle
     is_replica: bool = False
     tail_ratio: float = MismatchSpec.tail_ratio
     clip_low: float = PolicySpec.clip_low
@@ -131,7 +132,7 @@ class Settings:
     def recorded(self) -> dict[str, Any]:
         """The settings as plain values, for the run record."""
         values = {f.name: getattr(self, f.name) for f in fields(self)}
-        del values["clock"], values["log_dir"]
+        del values["clock"], values["log_dir"], values["process_group"]
         for name in ("metrics", "detectors", "checks"):
             if given := values.pop(name):
                 values[name] = [each.name for each in given]

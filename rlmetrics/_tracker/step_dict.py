@@ -15,13 +15,14 @@ from rlmetrics._inputs.top_tokens import TOP_ARGUMENTS
 from rlmetrics._inputs.turns import OneTurn
 from rlmetrics._tracker.open_step import OpenStep
 from rlmetrics._tracker.refusals import with_outcome
-from rlmetrics._tracker.run_state import RunState
+from rlmetrics._tracker.settings import Settings
 from rlmetrics.metrics._own_values.spec import (
     OwnValueSpec,
     check_name,
     check_stats,
     own_value_spec,
 )
+from rlmetrics.metrics._texts import TEXTS
 
 _PROMPT = ("prompt_mask", "prompt_lengths")
 _GENERATION = ("generation_mask", "generation_lengths")
@@ -30,7 +31,7 @@ _LOGPROBS = ("trainer_logprobs", "sampler_logprobs")
 _LOGPROB_EXTRAS = ("policy_lag", "token_ids", "trainer_entropy", "sample_ids", *TOP_ARGUMENTS)
 _REWARD_EXTRAS = ("group_ids", "reward_parts", "passed")
 _LAYOUT = ("sample_mask", "cu_seqlens")
-_TEXTS = ("prompts", "completions")
+_TEXT_NAMES = ("prompts", "completions")
 _NAMES = (
     *_TOKENS,
     *_LOGPROBS,
@@ -39,7 +40,7 @@ _NAMES = (
     *_REWARD_EXTRAS,
     *_LOGPROB_EXTRAS,
     *_LAYOUT,
-    *_TEXTS,
+    *_TEXT_NAMES,
 )
 # A metric is recorded when the dict has a name from each of its groups.
 _NEEDS = {
@@ -55,10 +56,12 @@ class OutputReader:
 
     def __init__(
         self,
-        input_names: Mapping[str, str | None] | None,
-        by: Sequence[str],
-        values: Sequence[str] | Mapping[str, Sequence[str]],
+        input_names: Mapping[str, str | None] | None = None,
+        by: Sequence[str] = (),
+        values: Sequence[str] | Mapping[str, Sequence[str]] = (),
+        group_size: int | None = None,
     ) -> None:
+        self.group_size = None if group_size is None else _validate.count("group_size", group_size)
         input_names = {} if input_names is None else input_names
         if not isinstance(input_names, Mapping) or not all(
             isinstance(theirs, str | None) for theirs in input_names.values()
@@ -82,9 +85,11 @@ class OutputReader:
         self._entries: list[Any] = []
         self._ever_found: set[str] = set()
 
-    def record(self, outputs: Any, run: RunState, skip: Collection[str]) -> None:
+    def record(
+        self, outputs: Any, step: OpenStep, settings: Settings, skip: Collection[str]
+    ) -> None:
         """Record every metric that the output holds, except those in `skip`."""
-        step, specs = run.open_step(), run.settings.specs
+        specs = settings.specs
         outputs = outputs if isinstance(outputs, Mapping) else {}
         found = {
             ours: value
@@ -123,10 +128,10 @@ class OutputReader:
             step.record(specs.mismatch, arguments, names | {"mask": mask_name})
         if "rewards" in wanted:
             arguments = pick("rewards", "sample_mask", "group_ids", "passed")
-            group_size = None if "group_ids" in arguments else run.group_size
+            group_size = None if "group_ids" in arguments else self.group_size
             arguments |= {"group_size": group_size, "parts": found.get("reward_parts"), "by": by}
             step.record(specs.rewards, arguments, names | {"parts": self._names["reward_parts"]})
-        if run.settings.keep_samples and run.evaluation is None and "texts" not in skip:
+        if settings.keep_samples and TEXTS.metric not in skip:
             self._record_texts(found, by, step)
         for own in self.own_values:
             if outputs.get(own.key) is not None and own.name not in skip:
@@ -137,10 +142,10 @@ class OutputReader:
     def _record_texts(
         self, found: Mapping[str, Any], by: Mapping[str, Any], step: OpenStep
     ) -> None:
-        if found.keys() >= {*_TEXTS}:
+        if found.keys() >= {*_TEXT_NAMES}:
             step.add_texts(found["prompts"], found["completions"], found.get("rewards"), by)
         elif "rewards" in found:
-            names = " and ".join(repr(self._names[name]) for name in _TEXTS)
+            names = " and ".join(repr(self._names[name]) for name in _TEXT_NAMES)
             step.notify(
                 f"`keep_samples` needs the texts {names} in the step's dict, so none are kept."
             )
@@ -150,7 +155,9 @@ class OutputReader:
         # An evaluation step may well return nothing for us, unless its names look like ours.
         is_expected = is_training or any(map(_LOOKS_LIKE_OURS.search, self._unread))
         if is_expected and not set(recorded) - {"gradients"}:
-            wanted = ", ".join(self._looked_for([name for name in _NAMES if name not in _TEXTS]))
+            wanted = ", ".join(
+                self._looked_for([name for name in _NAMES if name not in _TEXT_NAMES])
+            )
             return (
                 f"the first step brought nothing to record. rlmetrics looks for tensors named "
                 f"{wanted} in the dict that {hook} returns, and saw {self._seen}. Return "

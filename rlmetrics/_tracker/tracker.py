@@ -1,51 +1,50 @@
 """`RLTracker`: all metrics and the clock, reported with one collective per step."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from torch import Tensor, nn
+
+from rlmetrics import _validate
 from rlmetrics._compile import never_traced
-from rlmetrics._diagnosis.detector import Detector
 from rlmetrics._diagnosis.result import Diagnosis
-from rlmetrics._health.check import Check
 from rlmetrics._health.result import Health
-from rlmetrics._state.collective import check_group
+from rlmetrics._inputs.bad_values import RefusedInputError
+from rlmetrics._inputs.convert import By, Data
+from rlmetrics._signatures import takes_arguments_of, takes_fields_of
+from rlmetrics._state.collective import Peers, check_group
 from rlmetrics._state.snapshot import Snapshot
-from rlmetrics._tracker.closed_step import ClosedStep
-from rlmetrics._tracker.evaluation import OpenEvaluation
-from rlmetrics._tracker.open_step import OpenStep
-from rlmetrics._tracker.recording import Recording
-from rlmetrics._tracker.run_state import Logs, RunState
-from rlmetrics._tracker.settings import LogDir, OnAlarm, OnBadInput, Settings, check_loop
-from rlmetrics.metrics._policy import ClipLevel
+from rlmetrics._timing.stopwatch import Stopwatch
+from rlmetrics._timing.timed_block import TimedBlock
+from rlmetrics._timing.timesheet import OTHER, PAUSED
+from rlmetrics._tracker import refusals
+from rlmetrics._tracker.alarms import Announcer, RunStopped
+from rlmetrics._tracker.closed_step import ClosedStep, all_keys
+from rlmetrics._tracker.exchange import Exchange, RankFailedError, SettingsDifferError
+from rlmetrics._tracker.naming import Logs, Naming, all_prefixes, prefix_of
+from rlmetrics._tracker.open_step import OpenEvaluation, OpenStep, RankStep
+from rlmetrics._tracker.progress import Progress
+from rlmetrics._tracker.record_keeper import RecordKeeper
+from rlmetrics._tracker.settings import Settings, check_loop
+from rlmetrics._tracker.workers import WorkerMerger
+from rlmetrics._warnings import WarnOnce
+from rlmetrics.metrics._critic import CriticSpec
+from rlmetrics.metrics._limiter import CardinalityLimiter
+from rlmetrics.metrics._logits import LogitSpec
+from rlmetrics.metrics._mismatch.spec import MismatchSpec
+from rlmetrics.metrics._own_values.spec import OWN, OwnValueSpec
+from rlmetrics.metrics._policy import PolicySpec
+from rlmetrics.metrics._rewards.spec import RewardSpec
 from rlmetrics.metrics._spec import MetricSpec
+from rlmetrics.metrics._tokens import Stage, TokenCounts, check_stage
 
 
-class Evaluation(Recording):
-    """What `RLTracker.evaluate` gives. It has the tracker's `record_*`, `merge` and `phase`."""
-
-    def __init__(self, run: RunState, evaluation: OpenEvaluation) -> None:
-        super().__init__(run, evaluation)
-        self._logs: Logs = {}
-
-    @property
-    def logs(self) -> Logs:
-        """The evaluation's keys, once its block has ended."""
-        self._ended()
-        return self._logs
-
-    def diagnose(self) -> Diagnosis:
-        """Say why sampler and trainer disagreed in the evaluation, once its block has ended."""
-        return self._ended().diagnosis
-
-    def _ended(self) -> ClosedStep:
-        if not self._evaluation or not self._evaluation.results:
-            raise RuntimeError("The evaluation has no result yet. Read it after its `with` block.")
-        return self._evaluation.results[0]
-
-
-class RLTracker(Recording):
+class RLTracker:
     """Records a training loop's metrics on the device, and reduces them over the ranks each step.
 
     Call `record_*` any number of times, then `step()` on every rank. The clock starts here.
@@ -112,52 +111,210 @@ class RLTracker(Recording):
     0.75
     """
 
-    def __init__(
+    _training: OpenStep
+    _evaluation: OpenEvaluation | None
+
+    @takes_fields_of(Settings)
+    def __init__(self, **settings: Any) -> None:
+        self._set_up(**settings)
+
+    def _set_up(
         self,
-        *,
-        prefix: str = Settings.prefix,
-        rename: Mapping[str, str | None] | None = Settings.rename,
-        phases: Sequence[str] = Settings.phases,
-        num_devices: int | None = Settings.num_devices,
-        num_sampler_devices: int = Settings.num_sampler_devices,
+        loops: Sequence[str] = (),
+        declared: Sequence[OwnValueSpec] = (),
+        group_size: int | None = None,
+        is_driven: bool = False,
+        /,
         process_group: Any = None,
-        is_replica: bool = Settings.is_replica,
-        tail_ratio: float = Settings.tail_ratio,
-        clip_low: float = Settings.clip_low,
-        clip_high: float = Settings.clip_high,
-        pass_k: Sequence[int] = Settings.pass_k,
-        pass_threshold: float | None = Settings.pass_threshold,
-        kl_bands: Sequence[float] = Settings.kl_bands,
-        flops_per_token: float | None = Settings.flops_per_token,
-        peak_flops: float | None = Settings.peak_flops,
-        compile: bool = Settings.compile,
-        clock: Callable[[], float] = Settings.clock,
-        on_bad_input: OnBadInput | None = None,
-        max_slices: int = Settings.max_slices,
-        ratio_bounds: Sequence[float] = Settings.ratio_bounds,
-        log_dir: LogDir = Settings.log_dir,
-        metrics: Sequence[MetricSpec] = Settings.metrics,
-        detectors: Sequence[Detector] = Settings.detectors,
-        clip_level: ClipLevel = Settings.clip_level,
-        keys: Sequence[str] | None = Settings.keys,
-        on_alarm: OnAlarm = Settings.on_alarm,
-        mute: Sequence[str] = Settings.mute,
-        checks: Sequence[Check] = Settings.checks,
-        keep_samples: bool | None = Settings.keep_samples,
-        diagnose: bool = Settings.diagnose,
+        **given: Any,
     ) -> None:
-        given = locals()
-        settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
-        super().__init__(RunState(settings, process_group))
+        """Make the tracker's state. The positional arguments are an adapter's.
+
+        Args:
+            loops: The names of its evaluations.
+            declared: Own values that it knows beforehand.
+            group_size: The default of `record_rewards`.
+            is_driven: It ends the steps, and says when the clock runs.
+        """
+        self._settings = settings = Settings(**given)
+        self._group_size, self._is_driven = group_size, is_driven
+        rename = settings.rename or {}
+        prefixes = all_prefixes(settings.prefix, loops, rename)
+        self._naming = Naming(
+            all_keys(settings), prefixes, rename, settings.metrics, declared, settings.keys
+        )
+        self._peers = Peers(process_group)
+        self._exchange = Exchange(self._peers, settings.shared)
+        self._warn_here = WarnOnce()
+        self._announcer = Announcer(settings.on_alarm, self._warn)
+        self._record = RecordKeeper(settings, self._warn)
+        self._progress = Progress.at_start(settings)
+        self._is_training = not is_driven  # also while an evaluation interrupts it
+        self._start_empty()
+        _live[id(self)] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _live[id(self)] = self
+
+    @never_traced
+    def record(
+        self,
+        name: str,
+        values: Data | float | None,
+        mask: Data | None = None,
+        *,
+        stats: Sequence[str] = OwnValueSpec.stats,
+        weight: float | Tensor | None = None,
+        by: By | None = None,
+        sample_mask: Data | None = None,
+        cu_seqlens: Data | None = None,
+    ) -> None:
+        """Record values of your own: the mean as `name`, other stats as `name_<stat>`.
+
+        Any rank may bring any name at any step. See `MaskedStats`.
+        """
+        step = self._open_step()
+        try:
+            spec = self._naming.own_spec(name, stats)
+        except (TypeError, ValueError) as error:
+            return step.refuse(error, {OWN: 1})
+        samples = {"by": by, "sample_mask": sample_mask, "cu_seqlens": cu_seqlens}
+        step.record(spec, {"values": values, "mask": mask, "weight": weight, **samples})
+
+    @never_traced
+    @takes_arguments_of(TokenCounts.update)
+    def record_tokens(self, stage: Stage = "generated", **arguments: Any) -> None:
+        """Count a rollout's tokens, once per stage. See `TokenCounts.update`."""
+        step, specs = self._open_step(), self._settings.specs
+        try:
+            spec = specs.trained if check_stage(stage) == "trained" else specs.tokens
+        except ValueError as error:
+            return step.refuse(error, {specs.tokens.name: 1})
+        step.record(spec, arguments)
+
+    @never_traced
+    @takes_arguments_of(MismatchSpec.measure)
+    def record_logprobs(self, **arguments: Any) -> None:
+        """Compare both sides' log-probs of the sampled tokens. See `LogprobMismatch.update`."""
+        self._open_step().record(self._settings.specs.mismatch, arguments)
+
+    @never_traced
+    @takes_arguments_of(LogitSpec.measure)
+    def record_logits(self, **arguments: Any) -> None:
+        """Compare both sides over the whole vocabulary. See `LogitDivergence.update`."""
+        self._open_step().record(self._settings.specs.logits, arguments)
+
+    @never_traced
+    @takes_arguments_of(PolicySpec.measure)
+    def record_policy(self, **arguments: Any) -> None:
+        """Record the inputs of a policy update. See `PolicyStats.update`."""
+        self._open_step().record(self._settings.specs.policy, arguments)
+
+    @never_traced
+    @takes_arguments_of(RewardSpec.measure)
+    def record_rewards(self, **arguments: Any) -> None:
+        """Record one reward per sample. See `RewardStats.update`."""
+        if arguments.get("group_size") is None and arguments.get("group_ids") is None:
+            arguments["group_size"] = self._group_size
+        self._open_step().record(self._settings.specs.rewards, arguments)
+
+    @never_traced
+    @takes_arguments_of(CriticSpec.measure)
+    def record_critic(self, **arguments: Any) -> None:
+        """Compare a critic's values with the returns. See `CriticStats.update`."""
+        self._open_step().record(self._settings.specs.critic, arguments)
+
+    @never_traced
+    def record_gradients(
+        self, module: nn.Module, *, loss_scale: float | Tensor | None = None
+    ) -> None:
+        """Record the gradient norm, once per update and before clipping. See `GradNorm.update`."""
+        step = self._open_step()
+        try:
+            step.add_gradients(module, loss_scale)
+        except Exception as error:
+            step.refuse(error, {self._settings.specs.gradients.name: 1})
+
+    @never_traced
+    def record_samples(
+        self,
+        prompts: Sequence[Any],
+        completions: Sequence[Any],
+        rewards: Data | None = None,
+        *,
+        by: By | None = None,
+    ) -> None:
+        """Offer each sample's text, as strings or chats, to the run record and so to the report.
+
+        The record keeps a few training steps' best, worst, longest and typical sample. Rewards on a
+        GPU are copied to the host, which waits for it.
+        """
+        self._open_step().add_texts(prompts, completions, rewards, by)
+
+    @never_traced
+    def record_metric(self, metric: MetricSpec | str, /, *args: Any, **kwargs: Any) -> None:
+        """Record a call of a metric from `metrics`, given as itself or by its name.
+
+        The other arguments go to its `measure`. If that raises, the call is left out and counted as
+        `refused_calls`, with a warning, whatever `on_bad_input` says.
+        """
+        step, name = self._open_step(), getattr(metric, "name", metric)
+        try:
+            spec = self._settings.users_metric(name)
+        except ValueError as error:
+            return step.refuse(error, {OWN: 1})
+        try:
+            step.add(spec, kwargs, positional=args)
+        except Exception as error:
+            failure = f"The metric {name!r} failed with {refusals.one_line(error)}"
+            step.notify(refusals.with_outcome(failure), {spec.name: 1})
+
+    @never_traced
+    def record_time(self, phase: str, seconds: float) -> None:
+        """Add a duration that was measured elsewhere to `time/<phase>`."""
+        step = self._open_step()
+        try:
+            self._settings.check_phase(phase)
+            step.stopwatch.add_measured(phase, _validate.seconds("seconds", seconds))
+        except ValueError as error:
+            step.refuse(error, {"time": 1})
+
+    def merge(self, snapshot: Snapshot, worker: str | int | None = None) -> None:
+        """Count a worker's data in the open step, as if recorded with `by={"worker": worker}`.
+
+        Call it on one rank. A snapshot that was merged before, as after a retry, is ignored.
+        """
+        self._open_step().merge(snapshot, worker)
+
+    def phase(self, name: str) -> TimedBlock:
+        """Time a block, or a decorated function, as `time/<name>`. Both may be async.
+
+        Within a thread or task, a nested phase's time goes to the inner one. Between them, phases
+        overlap, and each counts the wall time in which some thread or task was in it.
+        """
+        try:
+            self._settings.check_phase(name)
+        except ValueError as error:
+            self._open_step().refuse(error, {"phase": 1})
+            name = OTHER
+        return TimedBlock(self._stopwatch, name)
+
+    def paused(self) -> TimedBlock:
+        """Keep a block out of `step_time`, and report it as `time/paused`.
+
+        In another thread or task than the one that steps, it only suspends that one's own phases.
+        """
+        return TimedBlock(self._stopwatch, PAUSED)
 
     @property
     def process_group(self) -> Any:
         """The ranks to reduce over. A copy of the tracker shares it, and a pickle leaves it out."""
-        return self._run.peers.process_group
+        return self._peers.process_group
 
     @process_group.setter
     def process_group(self, group: Any) -> None:
-        self._run.peers.process_group = check_group(group)
+        self._peers.process_group = check_group(group)
 
     def start(self) -> None:
         """Restart the step's clock, to leave set-up out of it. Recorded data is kept."""
@@ -175,11 +332,11 @@ class RLTracker(Recording):
         Raises:
             RunStopped: Under `on_alarm="stop"`, if the step has raised an error. It has the logs.
         """
-        self._run.require_own_loop("step")
-        return self._run.end_step(seconds)
+        self._require_own_loop("step")
+        return self._end_step(seconds)
 
     @contextmanager
-    def evaluate(self, name: str = "val") -> Iterator[Evaluation]:
+    def evaluate(self, name: str = "val") -> Iterator["Evaluation"]:
         """Record an evaluation apart from training, and keep its time out of the step.
 
         Every rank must run the block, whose end is a collective. Calls of the tracker inside it
@@ -195,19 +352,17 @@ class RLTracker(Recording):
         >>> val.logs["val/reward"]
         0.5
         """
-        run = self._run
-        run.require_own_loop("evaluate")
+        self._require_own_loop("evaluate")
         check_loop(name)
-        if run.evaluation is not None:
+        if self._evaluation is not None:
             raise RuntimeError("An evaluation is still open. End its block before the next one.")
         with self.paused():
-            run.evaluation = opened = OpenEvaluation([OpenStep(run, running=True)])
-            evaluation = Evaluation(run, opened)
+            self._evaluation = evaluation = OpenEvaluation([self._new_step(running=True)])
             try:
-                yield evaluation
-                (evaluation._logs,) = run.evaluation_logs(name, opened)
+                yield Evaluation(self, evaluation)
+                evaluation.logs = self._evaluation_logs(name, evaluation)
             finally:
-                run.end_evaluation()
+                self._end_evaluation()
 
     @never_traced
     def drain(self) -> Snapshot:
@@ -215,34 +370,245 @@ class RLTracker(Recording):
 
         A worker calls this in place of `step`. It does not communicate.
         """
-        self._run.require_own_loop("drain")
-        return self._run.training.drain()
+        self._require_own_loop("drain")
+        return self._training.drain()
 
     def diagnose(self) -> Diagnosis:
         """Say why sampler and trainer disagreed in the last step. It does not communicate."""
-        run = self._run
-        # A trainer's step that reuses a rollout has no log-probs.
-        return ((run.is_driven and run.last_with_logprobs) or run.last).diagnosis
+        progress = self._progress
+        if self._is_driven and progress.last_with_logprobs:  # a step may only reuse a rollout
+            return progress.last_with_logprobs.diagnosis
+        return progress.last.diagnosis
 
     def health(self) -> Health:
         """Say whether the run is healthy so far. It does not communicate."""
-        return self._run.monitor.health()
+        return self._progress.monitor.health()
 
     def summary(self) -> str:
         """Describe the run in a few lines: tokens, throughput, times, diagnosis and health."""
-        return self._run.summary()
+        return self._progress.summary()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the run's totals as plain values. It does not communicate."""
-        return self._run.state()
+        state = self._progress.state()
+        if self._record.latest_dir:
+            state["log_dir"] = self._record.latest_dir
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from saved totals, on any number of ranks, and restart the clock."""
-        self._run.load_state(state_dict)
+        self._progress = self._progress.with_state(state_dict)
+        self._record.begin_run(resumed_from=state_dict.get("log_dir"))
+        self._training.stopwatch.restart()
+
+    def _end_step(self, seconds: float | None) -> Logs:
+        with self._training.ending, np.errstate(under="ignore"):  # the user's may be "raise"
+            # After Ctrl-C, the step may have counted already, and only its report be missing.
+            if self._progress.is_reported or self._training.calls_of_this_thread:
+                with self._exchange.in_step_with_other_ranks():
+                    self._count_step(seconds)
+            if self._progress.is_reported:  # the step failed, with a warning
+                return {}
+            progress, logs = self._progress, self._report_step()
+            self._progress = replace(progress, is_reported=True)
+            if progress.stopped_by and not self._is_driven:
+                raise RunStopped(logs, progress.stopped_by)
+            return logs
+
+    def _count_step(self, seconds: float | None) -> None:
+        """Merge the training step across the ranks, and add it to the run.
+
+        The step counts with the assignment of the new progress. Whatever interrupts it before
+        that, it stays open.
+        """
+        before = self._progress = replace(self._progress, stopped_by=None, is_reported=True)
+        training, closed, gathered = self._training, list[RankStep](), None
+        try:
+            (gathered,) = self._gather([training], seconds, closed)
+            after, row = before.plus_step(gathered, training.for_health, self._warn)
+            self._record.add_step(before, after, row, writes=self._peers.is_first)
+            training.finish()
+            self._progress = after
+        except BaseException as error:
+            if gathered is not None and isinstance(error, Exception):  # it would fail again
+                training.finish()
+            elif self._progress is before:
+                was_refused = isinstance(error, RefusedInputError)
+                training.put_back(closed[0] if closed else None, without_bad_values=was_refused)
+                if gathered is not None:
+                    self._record.restart()
+            self._raise_or_warn("ending a step", error, training, is_own=gathered is None)
+
+    def _report_step(self) -> Logs:
+        """Tell the user of the latest step's concerns and alarms, and return its logs."""
+        step, alarms = self._progress.last, self._progress.monitor.alarms
+        try:
+            logs = self._progress.logs(step, self._naming, self._warn)
+            if self._announcer.tells_of_invalid_rewards(alarms, step):
+                self._warn_here.skip("invalid_rewards")
+            self._warn_of_concerns(step)
+            if self._peers.is_first:
+                self._announcer.announce(alarms, step)
+        except Exception as error:  # as when warnings are errors
+            self._progress = replace(self._progress, is_reported=True)
+            self._raise_or_warn("ending a step", error, self._training, is_own=False)
+            return {}
+        return logs
+
+    def _evaluation_logs(
+        self, loop: str, evaluation: OpenEvaluation, *, is_final: bool = True
+    ) -> list[Logs]:
+        """Gather all dataloaders at once. One for which nothing was recorded logs nothing."""
+        steps, closed, gathered = evaluation.steps, list[RankStep](), None
+        names = [f"{loop} {index}" for index in range(len(steps))] if len(steps) > 1 else [loop]
+        try:
+            with self._exchange.in_step_with_other_ranks():
+                gathered = self._gather(steps, None, closed)
+            with self._training.ending:
+                progress, results = self._progress, []
+                for name, snapshot in zip(names, gathered, strict=True):
+                    results.append(progress.close(snapshot, name))
+                    progress = progress.with_names_of(results[-1], name, is_final=is_final)
+                self._progress, evaluation.results = progress, results
+        except Exception as error:
+            for step, each in zip(steps, closed, strict=False):
+                step.put_back(each, without_bad_values=isinstance(error, RefusedInputError))
+            self._raise_or_warn("ending an evaluation", error, steps[0], is_own=gathered is None)
+            return [{} for _ in steps]
+        rows, prefix = [], prefix_of(loop, self._settings.prefix)
+        for name, step, each, result in zip(names, steps, closed, results, strict=True):
+            has_data = result.recorded or result.values["refused_calls"]
+            users = result.history.claims(result.users_values)
+            logs = self._naming.logs(result.values, prefix, users, self._warn) if has_data else {}
+            rows.append(logs)
+            if not is_final:
+                step.put_back(each)
+                continue
+            step.finish()
+            self._warn_of_concerns(result)
+            if has_data:
+                self._record.add_evaluation(name, result, progress.totals)
+        return rows
+
+    def _gather(
+        self, steps: Sequence[OpenStep], seconds: float | None, closed: list[RankStep]
+    ) -> list[Snapshot]:
+        """Close the steps into `closed`, and merge each across the ranks, in one collective."""
+
+        def bring() -> list[Snapshot]:
+            checked = None
+            try:
+                checked = None if seconds is None else _validate.seconds("seconds", seconds)
+            except ValueError as error:
+                steps[0].refuse(error, {"time": 1})
+            closed.extend(step.close() for step in steps)
+            return [step.as_peer(each, checked) for step, each in zip(steps, closed, strict=True)]
+
+        gathered = self._exchange.across_ranks(len(steps), bring)
+        for step, snapshot in zip(steps, gathered, strict=True):
+            if step.strict:
+                refusals.raise_faults(snapshot)
+        return gathered
+
+    def _open_step(self) -> OpenStep:
+        """The step that takes the caller's data. An evaluation keeps training's threads out."""
+        evaluation = self._evaluation
+        if evaluation is not None and (evaluation.holds_caller or not self._is_training):
+            return evaluation.current
+        return self._training
+
+    def _stopwatch(self) -> Stopwatch:
+        return self._open_step().stopwatch
+
+    def _new_step(self, *, running: bool) -> OpenStep:
+        return OpenStep(self._settings, self._merger, self._limiter, self._warn, running=running)
+
+    def _limiter(self) -> CardinalityLimiter:
+        return self._progress.limiter
+
+    def _start_empty(self) -> None:
+        self._merger = WorkerMerger(self._settings, self._naming)
+        self._training = self._new_step(running=not self._is_driven)
+        self._evaluation = None
+
+    def _end_evaluation(self) -> None:
+        if self._evaluation is not None:
+            self._evaluation.has_ended = True
+        self._evaluation = None
+
+    def _require_own_loop(self, method: str) -> None:
+        if self._is_driven:
+            raise RuntimeError(
+                "This tracker belongs to a trainer, which ends each step and logs it. Leave out "
+                f"the call to `{method}()`, or make an `RLTracker` of your own."
+            )
+
+    def _warn(self, topic: str, message: str) -> None:
+        """Warn once per topic, on the first rank."""
+        if self._peers.is_first:
+            self._warn_here(topic, message)
+
+    def _warn_of_concerns(self, step: ClosedStep) -> None:
+        for concern in step.concerns():
+            self._warn(*concern)
+
+    def _raise_or_warn(
+        self, action: str, error: BaseException, step: OpenStep, *, is_own: bool
+    ) -> None:
+        """A rank warns of an error that `is_own`, and the first rank of everyone's."""
+        if step.strict or isinstance(error, SettingsDifferError):
+            raise error
+        if not isinstance(error, Exception):
+            raise error
+        warn = self._warn_here if is_own and not isinstance(error, RankFailedError) else self._warn
+        warn(action, f"{action} failed, and training goes on. {refusals.one_line(error)}")
 
 
-def tracker_of(run: RunState, evaluation: OpenEvaluation | None = None) -> RLTracker:
-    """Make the user's handle to a run that an adapter drives."""
-    tracker = object.__new__(RLTracker)
-    Recording.__init__(tracker, run, evaluation)
-    return tracker
+class PinnedTracker(RLTracker):
+    """Another handle to a tracker. While an evaluation lasts, every thread's calls go into it."""
+
+    __slots__ = ("_pinned_to", "_tracker")  # every other attribute is the tracker's own
+
+    def __init__(self, tracker: RLTracker, evaluation: OpenEvaluation) -> None:
+        self.__dict__ = vars(tracker)
+        self._tracker, self._pinned_to = tracker, evaluation
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._tracker, self._pinned_to)
+
+    def _open_step(self) -> OpenStep:
+        return super()._open_step() if self._pinned_to.has_ended else self._pinned_to.current
+
+
+class Evaluation(PinnedTracker):
+    """What `RLTracker.evaluate` gives. It has the tracker's `record_*`, `merge` and `phase`."""
+
+    @property
+    def logs(self) -> Logs:
+        """The evaluation's keys, once its block has ended."""
+        return self._ended().logs[0]
+
+    def diagnose(self) -> Diagnosis:
+        """Say why sampler and trainer disagreed in the evaluation, once its block has ended."""
+        return self._ended().results[0].diagnosis
+
+    def _ended(self) -> OpenEvaluation:
+        if not (self._pinned_to.results and self._pinned_to.logs):
+            raise RuntimeError("The evaluation has no result yet. Read it after its `with` block.")
+        return self._pinned_to
+
+
+_live: "weakref.WeakValueDictionary[int, RLTracker]" = weakref.WeakValueDictionary()
+_inherited: list[object] = []  # kept alive, since freeing GPU memory in a child would fail
+
+
+def _after_fork() -> None:
+    """Leave the parent its open steps, its record's files, and the locks that it held."""
+    for tracker in list(_live.values()):
+        _inherited.append((tracker._training, tracker._evaluation))
+        tracker._start_empty()
+        tracker._record.restart()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -32,7 +32,8 @@ from rlmetrics.metrics._workers import AXIS, UNNAMED, WORKERS
 
 _IDS_KEPT = 1024
 _WORKERS_OF_WORST = TableName(WORST, AXIS)
-# The label of the drained tracker's own times, beside those of the workers that it merged.
+# The label of the drained tracker's own times, beside those of the workers that it merged. Its text
+# is part of the stored format.
 _ITSELF = "\0itself"
 # The settings that change what a metric's sums mean. The others only matter when they are read.
 _MEANING = {
@@ -45,7 +46,7 @@ _BEFORE_ITS_TIME = {"clip_level": repr("token")}
 
 
 class WorkerMerger:
-    """It remembers which snapshots it has merged, and who it is."""
+    """Makes a tracker's own snapshots, and checks and labels those of its workers."""
 
     def __init__(self, settings: Settings, naming: Naming) -> None:
         self._settings, self._naming = settings, naming

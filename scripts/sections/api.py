@@ -87,8 +87,7 @@ def command() -> Iterator[str]:
 def _methods(owner: Any) -> Iterator[tuple[str, Any]]:
     if not inspect.isclass(owner):
         return
-    bases = owner.__mro__[1::-1] if owner is RLTracker else [owner]
-    for name in (name for base in bases for name in vars(base)):
+    for name in vars(owner):
         function = getattr(owner, name)
         is_method = inspect.isroutine(function) or isinstance(function, property)
         is_public = name in _MEMBERS.get(owner.__name__, [name]) and not name.startswith("_")
@@ -134,9 +133,10 @@ def _signature(name: str, value: Any) -> str:
     for each in inspect.signature(value).parameters.values():
         if each.kind is each.KEYWORD_ONLY and not any(part.startswith("*") for part in parts):
             parts.append("*")
-        stars = "*" * (each.kind is each.VAR_POSITIONAL) + "**" * (each.kind is each.VAR_KEYWORD)
+        stars = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}.get(each.kind.name, "")
         default = "" if each.default is each.empty else f"={_default(each.default)}"
-        parts += [stars + each.name + default] * (each.name != "self")
+        if each.name != "self":
+            parts.append(stars + each.name + default)
     lines = [f"{name}("]
     for part in parts:
         if len(lines[-1] + part) > 88:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from rlmetrics._tracker.keys import RUN_KEYS, TIME_KEYS
 from rlmetrics._tracker.settings import Settings
-from rlmetrics._tracker.step_keys import RUN_KEYS, TIME_KEYS
 from scripts.sections.markdown import table
 
 _OF_NO_METRIC = {
@@ -22,7 +22,11 @@ def keys(*groups: str) -> Iterator[str]:
     yield table(
         ("Key", "Value", "Per slice"),
         (
-            (f"`{key.name.replace('_at_7', '_at_<k>')}`", key.meaning, "yes" * key.per_slice)
+            (
+                f"`{key.name.replace('_at_7', '_at_<k>')}`",
+                key.meaning,
+                "yes" if key.per_slice else "",
+            )
             for group in groups
             for key in specs[group].logged_keys
         ),

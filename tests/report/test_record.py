@@ -5,6 +5,7 @@ import pickle
 import re
 import shutil
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,15 +16,14 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from rlmetrics import RLTracker, Snapshot
 from rlmetrics._record import writer
 from rlmetrics._record.reader import Record
-from rlmetrics._tracker.closed_step import ClosedStep
+from rlmetrics._tracker.progress import Progress
 from rlmetrics._tracker.record_keeper import RecordKeeper
 from rlmetrics._tracker.run_totals import RunTotals
 from rlmetrics._tracker.settings import Settings
 from rlmetrics.callbacks import RLMetricsCallback
-from rlmetrics.metrics._limiter import CardinalityLimiter
 from tests.diagnosis.test_cases import simulated
 from tests.support.files import files_in
-from tests.support.fitting import fit
+from tests.support.fitting import fit, tokens
 from tests.support.ranks import on_ranks
 from tests.support.runs import page_of, take_steps, text_of
 
@@ -223,20 +223,20 @@ def test_the_report_has_the_tokens_of_a_step_that_was_open_at_the_checkpoint(tmp
 @pytest.mark.parametrize("repeated", [[0], [1], [2], [2, 2], [0, 1, 3]])
 def test_a_step_that_is_written_again_after_a_restart_is_read_once(tmp_path, repeated):
     """Step 1 is the first of a resume in another folder."""
-    totals, log_dir = RunTotals(), None
-    settings = Settings()
-    step = ClosedStep(settings, Snapshot(), CardinalityLimiter())
+    before, earlier = Progress.at_start(Settings()), None
     for folder, numbers in {"first": [0], "second": [1, 2, 3]}.items():
-        keeper = RecordKeeper(settings, lambda _, text: pytest.fail(text), log_dir)
-        log_dir = str(tmp_path / folder)
+        settings = Settings(log_dir=tmp_path / folder)
+        keeper = RecordKeeper(settings, lambda _, text: pytest.fail(text))
+        keeper.begin_run(resumed_from=earlier)
         for number in numbers:
             for reward in [0.9] * repeated.count(number) + [number / 10]:
-                keeper.before_step(log_dir, totals, writes=True)
-                after = RunTotals(steps=number + 1, step_seconds=totals.step_seconds + 1 + reward)
-                keeper.add_step(step, {"reward": reward}, after, settings.new_monitor())
+                seconds = before.totals.step_seconds + 1 + reward
+                after = replace(before, totals=RunTotals(steps=number + 1, step_seconds=seconds))
+                keeper.add_step(before, after, {"reward": reward}, writes=True)
                 if reward == 0.9:
                     keeper.restart()
-            totals = after
+            before = after
+        earlier = keeper.latest_dir
     assert rewards_in(tmp_path / "second") == [(number, number) for number in range(4)]
     text = text_of(page_of(tmp_path / "second"))
     assert "resumed at step 1." in text and "Other runs" not in text
@@ -298,3 +298,13 @@ def test_the_callback_writes_nothing_without_a_folder_of_its_own(tmp_path):
     fit([1], default_root_dir=tmp_path)
     fit([1], RLMetricsCallback(log_dir=False), logger=CSVLogger(tmp_path))
     assert not list(tmp_path.rglob("rlmetrics")) and list(tmp_path.rglob("metrics.csv"))
+
+
+def test_a_deleted_record_begins_anew(tmp_path):
+    tracker = RLTracker(log_dir=tmp_path)
+    for step in range(8):
+        if step == 5:
+            shutil.rmtree(tmp_path / "rlmetrics")
+        tracker.record_tokens(**tokens(100))
+        tracker.step()
+    assert "800" in text_of(page_of(tmp_path))

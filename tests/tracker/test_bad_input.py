@@ -194,3 +194,13 @@ def test_the_first_rank_warns_of_another_ranks_refusal():
     first, second = on_ranks(2, _refuse_on_the_second_rank)
     assert first == (1, 2, ["rlmetrics: On rank 1: `rewards` has 3 sa"])
     assert second == (1, 2, [])
+
+
+def test_each_tracker_warns_of_its_own_faults():
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            tracker = RLTracker(on_bad_input="warn")
+            for _ in range(2):
+                tracker.record_rewards("bad")
+    assert len(shown) == 2

@@ -99,7 +99,7 @@ def _slice_by_prompt(rank, size):
             logs = tracker.step()
             keys |= logs.keys()
             assert sum(sliced(logs, "x_count", "prompt").values()) == 20_000
-            sizes.append((held, tracker._run.exchange._envelopes[1].size))
+            sizes.append((held, tracker._exchange._envelopes[1].size))
     return sizes, len(keys), len(caught)
 
 

@@ -10,6 +10,7 @@ import rlmetrics
 from rlmetrics import RLTracker
 from rlmetrics.extend import Key, MetricSpec, Run, Sum, read_batch
 from tests.support.data import Clock
+from tests.support.fitting import tokens
 
 
 class Total(MetricSpec):
@@ -88,7 +89,7 @@ def test_so_does_a_new_name(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:rlmetrics")
 def test_any_key_of_ours_can_be_a_new_name():
-    for key in RLTracker()._run.naming.keys:
+    for key in RLTracker()._naming.keys:
         tracker = RLTracker(prefix="", rename={"reward": key})
         tracker.record_rewards([5, 7], group_size=2)
         assert tracker.step()[key] == 6
@@ -165,3 +166,14 @@ def test_two_of_the_users_own_names_may_not_be_equal():
     tracker.record("by_env/a/y", 2.0)
     with pytest.warns(UserWarning, match="two of your values have the key 'by_env/a/y'"):
         tracker.step()
+
+
+@pytest.mark.filterwarnings("ignore:rlmetrics. your name")
+@pytest.mark.parametrize("name", ["idle_fraction", "generation_throughput"])
+def test_a_workers_own_value_keeps_its_name(name):
+    worker, tracker = RLTracker(), RLTracker(prefix="")
+    with worker.phase("generation"):
+        worker.record_tokens(**tokens(5))
+    worker.record(name, 123.0)
+    tracker.merge(worker.drain(), "w")
+    assert tracker.step()[f"by_worker/w/{name}"] == 123

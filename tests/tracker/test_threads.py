@@ -4,6 +4,7 @@ import asyncio
 import heapq
 import inspect
 import itertools
+import pickle
 import sys
 import threading
 import time
@@ -311,3 +312,12 @@ def test_tasks_inside_a_lightning_step_are_not_also_training_time():
 
     (row,) = fit([1], RLMetricsCallback(clock=line.clock), module=Scripted(step)).logger.rows
     assert (row["train/time/generation"], row["train/time/training"]) == (3, 1)
+
+
+def test_an_evaluations_handle_stays_with_its_tracker_in_a_pickle():
+    tracker = RLTracker(prefix="")
+    with tracker.evaluate() as val:
+        val.record_rewards([0.0])
+    tracker, val = pickle.loads(pickle.dumps((tracker, val)))
+    val.record_rewards([1.0])
+    assert (val.logs["val/reward"], tracker.step()["reward"]) == (0, 1)

@@ -1,7 +1,9 @@
 """`drain` and `merge`: the same data gives the same logs, by whatever way it came."""
 
+import multiprocessing
 import pickle
 import random
+import threading
 import warnings
 
 import numpy as np
@@ -214,3 +216,29 @@ def test_a_rollouts_snapshot_is_small():
     assert len(pickle.dumps(worker.drain())) < 4000
     record(worker, batch, ["tokens", "rewards", "logprobs"])
     assert len(worker.drain().to_bytes()) < 64_000
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_starts_empty():
+    tracker, context, stop = RLTracker(prefix=""), multiprocessing.get_context("fork"), []
+    tracker.record_tokens(**tokens(1000))
+
+    def keep_recording():
+        while not stop:
+            tracker.record("x", 1.0)
+
+    def work(queue):
+        tracker.record_tokens(**tokens(7))
+        queue.put(tracker.drain().to_bytes())
+
+    (thread := threading.Thread(target=keep_recording)).start()
+    try:
+        for _ in range(5):
+            queue = context.Queue()
+            context.Process(target=work, args=[queue], daemon=True).start()
+            tracker.merge(Snapshot.from_bytes(queue.get(timeout=30)))
+    finally:
+        stop.append(True)
+        thread.join()
+    assert tracker.step()["total_num_tokens"] == 1035

@@ -15,13 +15,48 @@ from rlmetrics._readers.dumps.fields import Batch, DumpError, looks_padded
 from rlmetrics._readers.errors import ReadError
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._tracker.closed_step import ClosedStep
-from rlmetrics._tracker.run_state import RunState
-from rlmetrics._tracker.settings import Settings
+from rlmetrics._tracker.tracker import RLTracker
 
 
 class Examined(NamedTuple):
     diagnosis: Diagnosis
     values: dict[str, int | float]
+
+
+class _FileTracker(RLTracker):
+    """A tracker whose steps come from files."""
+
+    def __init__(self, log_dir: str | None) -> None:
+        # The page shows the tokens, which are the user's own files' and on the disk already.
+        super().__init__(
+            prefix="", clock=_no_time, log_dir=log_dir, on_alarm="ignore", keep_samples=True
+        )
+        # There may be no other step to confirm a fault.
+        self._progress = replace(self._progress, monitor=Monitor(diagnosed_rows=1))
+
+    def add(self, batches: Iterator[Batch], path: Path, notify: Callable[[str], None]) -> None:
+        step, specs = self._training, self._settings.specs
+        has_warned = False
+        for batch in batches:
+            if not has_warned and (has_warned := looks_padded(batch.logprobs)):
+                notify(
+                    f"{path}: some rows end in a run of 0.0 on both sides, which looks like "
+                    "padding. There is no mask, so it is compared too, and dilutes the gap."
+                )
+            try:
+                step.add(specs.mismatch, batch.logprobs)
+                if batch.tokens:
+                    step.add(specs.tokens, batch.tokens)
+                if batch.rewards:
+                    step.add(specs.rewards, {"rewards": batch.rewards})
+                step.raise_bad_values()
+            except (TypeError, ValueError) as error:
+                raise DumpError(f"{batch.place}: {error}") from None
+
+    def close(self, number: int) -> ClosedStep:
+        self._progress = self._progress.numbered(number)
+        self.step()
+        return self._progress.last
 
 
 def examine(
@@ -35,12 +70,7 @@ def examine(
 
     `advance` is told how many more bytes have been read, and `notify` of lines that are left out.
     """
-    # The page shows the tokens, which are the user's own files' and on the disk already.
-    settings = Settings(
-        prefix="", clock=_no_time, log_dir=log_dir, on_alarm="ignore", keep_samples=True
-    )
-    run = RunState(settings)
-    run.monitor = Monitor(diagnosed_rows=1)  # there may be no other step to confirm a fault
+    tracker = _FileTracker(log_dir)
     whole, faults = Snapshot(), Counter[str]()
     steps = _steps(paths)
     for number, members in steps.items():
@@ -49,23 +79,21 @@ def examine(
             prefix = "" if len(paths) == 1 else f"{path.name}:"
             try:
                 progress = texts.Progress(advance, lambda note, p=path: notify(f"{p}, {note}"))  # type: ignore[misc]
-                _record(_batches(path, names, prefix, progress, seen), run, path, notify)
+                tracker.add(_batches(path, names, prefix, progress, seen), path, notify)
             except ReadError as error:
                 raise error.of(path) from None
-        run.totals.number_next(number)
-        run.end_step()
-        report = run.last
-        whole = run.limiter.bound(Snapshot.across_steps([whole, report.snapshot]))
-        faults.update({each.cause for each in report.diagnosis.findings if is_fault(each.cause)})
-    report = ClosedStep(settings, whole, run.limiter)
+        step = tracker.close(number)
+        whole = step.limiter.bound(Snapshot.across_steps([whole, step.snapshot]))
+        faults.update({each.cause for each in step.diagnosis.findings if is_fault(each.cause)})
+    report = ClosedStep(step.settings, whole, step.limiter)
     if not report.evidence:
         raise DumpError(f"{paths[0]}: it holds no sample with both sides' log-probs.")
     _require_logprobs(report.evidence.totals, paths[0])
     diagnosis = report.diagnosis
     if len(steps) > 1 and faults:
-        diagnosis = _with_steps(diagnosis, run.monitor.health().findings, faults, len(steps))
+        diagnosis = _with_steps(diagnosis, tracker.health().findings, faults, len(steps))
     values = report.metrics.values() | {"mismatch_severity": SEVERITIES.index(diagnosis.severity)}
-    return Examined(diagnosis, run.naming.logs(values, ""))
+    return Examined(diagnosis, {key: x for key, x in values.items() if x is not None})
 
 
 def _batches(
@@ -113,28 +141,6 @@ def _steps(paths: Sequence[Path]) -> dict[int, list[Path]]:
     for number, path in sorted(zip(numbers, paths, strict=True)):
         steps.setdefault(number or 0, []).append(path)
     return steps
-
-
-def _record(
-    batches: Iterator[Batch], run: RunState, path: Path, notify: Callable[[str], None]
-) -> None:
-    step, specs = run.training, run.settings.specs
-    has_warned = False
-    for batch in batches:
-        if not has_warned and (has_warned := looks_padded(batch.logprobs)):
-            notify(
-                f"{path}: some rows end in a run of 0.0 on both sides, which looks like padding. "
-                "There is no mask, so it is compared too, and dilutes the gap."
-            )
-        try:
-            step.add(specs.mismatch, batch.logprobs)
-            if batch.tokens:
-                step.add(specs.tokens, batch.tokens)
-            if batch.rewards:
-                step.add(specs.rewards, {"rewards": batch.rewards})
-            step.raise_bad_values()
-        except (TypeError, ValueError) as error:
-            raise DumpError(f"{batch.place}: {error}") from None
 
 
 def _with_steps(

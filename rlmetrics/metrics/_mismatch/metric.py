@@ -1,13 +1,16 @@
 """All statistics of the gap between sampler and trainer, and its diagnosis."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict
+
+from typing_extensions import Unpack
 
 from rlmetrics import _validate
 from rlmetrics._diagnosis.detector import Detector, check_detectors
 from rlmetrics._diagnosis.result import DEFAULT_KL_BANDS, Diagnosis
 from rlmetrics._diagnosis.verdict import diagnose_evidence
 from rlmetrics._inputs.convert import By, Data
+from rlmetrics._signatures import shows_keywords, takes_arguments_of
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._mismatch.plot import plot_mismatch
 from rlmetrics.metrics._mismatch.spec import MismatchSpec
@@ -44,25 +47,8 @@ class LogprobMismatch(StandaloneMetric):
         super().__init__(metric, metric.tail_ratio, *bounds, max_slices=max_slices, **kwargs)
         self.tail_ratio, self.ratio_bounds = metric.tail_ratio, metric.ratio_bounds
 
-    def update(
-        self,
-        trainer_logprobs: Data,
-        sampler_logprobs: Data,
-        mask: Data | None = None,
-        *,
-        sample_mask: Data | None = None,
-        cu_seqlens: Data | None = None,
-        prompt_mask: Data | None = None,
-        policy_lag: Data | float | None = None,
-        generation_mask: Data | None = None,
-        by: By | None = None,
-        token_ids: Data | None = None,
-        trainer_entropy: Data | None = None,
-        sample_ids: Data | None = None,
-        sampler_top_ids: Data | None = None,
-        sampler_top_logprobs: Data | None = None,
-        trainer_top_logprobs: Data | None = None,
-    ) -> None:
+    @takes_arguments_of(MismatchSpec.measure)
+    def update(self, **arguments: Any) -> None:
         """Add the `[batch, length]` log-probs that `mask` selects.
 
         Args:
@@ -80,23 +66,7 @@ class LogprobMismatch(StandaloneMetric):
                 engine's k likeliest tokens, and both sides' log-probs of them. Minus infinity is a
                 token that was cut. `read_replies` and `score_tokens` give them.
         """
-        super().update(
-            trainer_logprobs=trainer_logprobs,
-            sampler_logprobs=sampler_logprobs,
-            mask=mask,
-            sample_mask=sample_mask,
-            cu_seqlens=cu_seqlens,
-            prompt_mask=prompt_mask,
-            policy_lag=policy_lag,
-            generation_mask=generation_mask,
-            by=by,
-            token_ids=token_ids,
-            trainer_entropy=trainer_entropy,
-            sample_ids=sample_ids,
-            sampler_top_ids=sampler_top_ids,
-            sampler_top_logprobs=sampler_top_logprobs,
-            trainer_top_logprobs=trainer_top_logprobs,
-        )
+        super().update(**arguments)
 
     def diagnose(
         self, kl_bands: Sequence[float] = DEFAULT_KL_BANDS, *, detectors: Sequence[Detector] = ()
@@ -117,25 +87,32 @@ class LogprobMismatch(StandaloneMetric):
         return plot_mismatch(*self._synced_values().whole[self._metric.name], ax)
 
 
+class LogprobKeywords(TypedDict, total=False):
+    """The keywords of `MismatchSpec.measure`, for the functions that add keywords of their own."""
+
+    sample_mask: Data | None
+    cu_seqlens: Data | None
+    prompt_mask: Data | None
+    policy_lag: Data | float | None
+    generation_mask: Data | None
+    by: By | None
+    token_ids: Data | None
+    trainer_entropy: Data | None
+    sample_ids: Data | None
+    sampler_top_ids: Data | None
+    sampler_top_logprobs: Data | None
+    trainer_top_logprobs: Data | None
+
+
+@shows_keywords
 def diagnose(
     trainer_logprobs: Data,
     sampler_logprobs: Data,
     mask: Data | None = None,
     *,
-    prompt_mask: Data | None = None,
-    policy_lag: Data | float | None = None,
-    sample_mask: Data | None = None,
-    cu_seqlens: Data | None = None,
     kl_bands: Sequence[float] = DEFAULT_KL_BANDS,
-    generation_mask: Data | None = None,
-    by: By | None = None,
-    token_ids: Data | None = None,
-    trainer_entropy: Data | None = None,
-    sample_ids: Data | None = None,
-    sampler_top_ids: Data | None = None,
-    sampler_top_logprobs: Data | None = None,
-    trainer_top_logprobs: Data | None = None,
     detectors: Sequence[Detector] = (),
+    **keywords: Unpack[LogprobKeywords],
 ) -> Diagnosis:
     """Say why these log-probs disagree. It looks at this rank's batch alone.
 
@@ -147,21 +124,5 @@ def diagnose(
     'shifted'
     """
     mismatch = LogprobMismatch(sync_on_compute=False)
-    mismatch.update(
-        trainer_logprobs,
-        sampler_logprobs,
-        mask,
-        prompt_mask=prompt_mask,
-        policy_lag=policy_lag,
-        sample_mask=sample_mask,
-        cu_seqlens=cu_seqlens,
-        generation_mask=generation_mask,
-        by=by,
-        token_ids=token_ids,
-        trainer_entropy=trainer_entropy,
-        sample_ids=sample_ids,
-        sampler_top_ids=sampler_top_ids,
-        sampler_top_logprobs=sampler_top_logprobs,
-        trainer_top_logprobs=trainer_top_logprobs,
-    )
+    mismatch.update(trainer_logprobs, sampler_logprobs, mask, **keywords)
     return mismatch.diagnose(kl_bands, detectors=detectors)

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
-from rlmetrics._inputs.convert import By, Data
+from rlmetrics._signatures import takes_arguments_of
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._own_values.spec import OwnValueSpec, check_stats
 from rlmetrics.metrics._standalone.metric import StandaloneMetric
@@ -36,16 +34,8 @@ class MaskedStats(StandaloneMetric):
         super().__init__(metric, *metric.stats, max_slices=max_slices, **kwargs)
         self.stats = metric.stats
 
-    def update(
-        self,
-        values: Data | float | None,
-        mask: Data | None = None,
-        *,
-        weight: float | Tensor | None = None,
-        by: By | None = None,
-        sample_mask: Data | None = None,
-        cu_seqlens: Data | None = None,
-    ) -> None:
+    @takes_arguments_of(OwnValueSpec.measure)
+    def update(self, **arguments: Any) -> None:
         """Add one number, `[batch]` or `[batch, length]`.
 
         `None` is a missing value. NaN and infinities are left out, and counted as `invalid`.
@@ -53,11 +43,4 @@ class MaskedStats(StandaloneMetric):
         Args:
             weight: For a mean that you already took: how many values it stands for.
         """
-        super().update(
-            values=values,
-            mask=mask,
-            weight=weight,
-            by=by,
-            sample_mask=sample_mask,
-            cu_seqlens=cu_seqlens,
-        )
+        super().update(**arguments)

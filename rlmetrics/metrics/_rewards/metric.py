@@ -1,10 +1,10 @@
 """Statistics of rewards and of their groups."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from rlmetrics._inputs.convert import By, Data
 from rlmetrics._migrations.pass_threshold import former_state_name
+from rlmetrics._signatures import takes_arguments_of
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._rewards.spec import RewardSpec
 from rlmetrics.metrics._standalone.metric import StandaloneMetric
@@ -43,17 +43,8 @@ class RewardStats(StandaloneMetric):
         if pass_threshold is None:
             self._former_state_name = former_state_name(self._state_name)
 
-    def update(
-        self,
-        rewards: Data,
-        *,
-        group_size: int | None = None,
-        sample_mask: Data | None = None,
-        group_ids: Data | str | int | None = None,
-        parts: Mapping[str, Data] | None = None,
-        passed: Data | None = None,
-        by: By | None = None,
-    ) -> None:
+    @takes_arguments_of(RewardSpec.measure)
+    def update(self, **arguments: Any) -> None:
         """Add `[batch]` rewards.
 
         Args:
@@ -63,12 +54,4 @@ class RewardStats(StandaloneMetric):
                 a part does not apply.
             passed: A bool per sample for pass@k, in place of `pass_threshold`.
         """
-        super().update(
-            rewards=rewards,
-            group_size=group_size,
-            sample_mask=sample_mask,
-            group_ids=group_ids,
-            parts=parts,
-            passed=passed,
-            by=by,
-        )
+        super().update(**arguments)

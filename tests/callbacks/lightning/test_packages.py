@@ -1,6 +1,5 @@
 """The callback under both names of Lightning, and from a configuration file."""
 
-import inspect
 import sys
 
 import lightning.pytorch.cli
@@ -9,7 +8,6 @@ import pytorch_lightning
 import pytorch_lightning.cli
 import torch
 
-from rlmetrics import RLTracker
 from rlmetrics.callbacks import RLMetricsCallback, get_tracker
 from tests.support.fitting import QUIET, loader, tokens
 
@@ -72,8 +70,3 @@ def test_from_a_lightning_cli_yaml_file(tmp_path, monkeypatch, package, module):
         ).trainer.callback_metrics
         assert (logged["train/score"], logged["train/pass_at_2"]) == (0.5, 1)
         assert "train/reward_min" not in logged
-
-
-def test_the_callback_has_every_setting_of_the_tracker():
-    ours, trackers = (inspect.signature(c).parameters for c in (RLMetricsCallback, RLTracker))
-    assert [n for n in trackers if ours[n].default != trackers[n].default] == ["is_replica"]

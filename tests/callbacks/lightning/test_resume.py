@@ -99,3 +99,16 @@ def test_resume_on_another_number_of_ranks(tmp_path):
     on_ranks(2, _save, tmp_path)
     row = on_ranks(3, _resume, tmp_path)[0][0]
     assert (row["step"], row[CUMULATIVE], row["train/throughput"]) == (1, 1_000_100, 100)
+
+
+@pytest.mark.filterwarnings("ignore:rlmetrics")
+def test_refused_calls_are_saved_and_reset_with_the_totals():
+    def step(module, batch):
+        return tokens(batch) | {"rewards": "bad" if batch == 2 else [1.0]}
+
+    first, resumed = RLMetricsCallback(), RLMetricsCallback()
+    fit([1, 2, 2], first, module=Scripted(step))
+    resumed.load_state_dict(first.state_dict())
+    assert "2 of the calls" in resumed.tracker.summary()
+    fit([1, 1], first, module=Scripted(step))
+    assert "of the calls" not in first.tracker.summary()

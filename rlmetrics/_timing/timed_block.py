@@ -7,7 +7,6 @@ from typing import Any, TypeVar, cast
 
 from rlmetrics._compile import never_traced
 from rlmetrics._timing.stopwatch import Owner, Stopwatch, current_owner
-from rlmetrics._tracker.open_step import OpenStep
 from rlmetrics._warnings import warn
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -16,13 +15,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 class TimedBlock:
     """Times a `with` or `async with` block, or each call of a function that it decorates."""
 
-    def __init__(self, open_step: Callable[[], OpenStep], label: str) -> None:
-        self._open_step, self._label = open_step, label
+    def __init__(self, stopwatch: Callable[[], Stopwatch], label: str) -> None:
+        self._stopwatch, self._label = stopwatch, label
         self._entries: list[tuple[Stopwatch, Owner]] = []
 
     @never_traced
     def __enter__(self) -> None:
-        stopwatch = self._open_step().stopwatch
+        stopwatch = self._stopwatch()
         self._entries.append((stopwatch, stopwatch.enter(self._label)))
 
     @never_traced
@@ -49,12 +48,12 @@ class TimedBlock:
         # Each call gets a block of its own, since calls may overlap.
         @functools.wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:
-            with TimedBlock(self._open_step, self._label):
+            with TimedBlock(self._stopwatch, self._label):
                 return function(*args, **kwargs)
 
         @functools.wraps(function)
         async def timed_coroutine(*args: Any, **kwargs: Any) -> Any:
-            with TimedBlock(self._open_step, self._label):
+            with TimedBlock(self._stopwatch, self._label):
                 return await function(*args, **kwargs)
 
         is_async = map(inspect.iscoroutinefunction, (function, type(function).__call__))

@@ -1,4 +1,7 @@
-"""What a loop's earlier steps have settled about its keys, so that no curve changes its meaning."""
+"""The keys that belong to no single metric, and what earlier steps have settled about all keys.
+
+`Times.values`, `ClosedStep` and `Progress` compute these keys. Each phase also has `time/<phase>`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -7,9 +10,40 @@ from typing import Any
 
 from rlmetrics._record.format import SUM
 from rlmetrics._state.layout import FieldTotals
-from rlmetrics._tracker.step_keys import RUN_KEYS
 from rlmetrics.metrics._keys import Values
 from rlmetrics.metrics._rewards.binary import FAILING_REWARDS, possible_failing_rewards
+from rlmetrics.metrics._tokens import TRAINED_FRACTION
+
+TIME_KEYS = {
+    "step_time": "seconds per step on the slowest rank",
+    "time/other": "the part of `step_time` in no phase",
+    "time/paused": "seconds left out of `step_time`, as for validation and checkpoints",
+    "throughput": "`total_num_tokens / step_time`",
+    "samples_per_sec": "`num_samples / step_time`",
+    "throughput_per_gpu": "`throughput` per trainer and sampler device",
+    "generation_throughput_per_gpu": (
+        "`num_gen_tokens` per second of `time/generation` and device that generates"
+    ),
+    "training_throughput_per_gpu": (
+        "`total_num_tokens` per second of `time/training` and trainer device"
+    ),
+    "mfu": "`training_throughput_per_gpu * flops_per_token / peak_flops`",
+    "peak_memory_gib": (
+        "`torch.cuda.max_memory_allocated` on the largest rank. rlmetrics never resets it"
+    ),
+    "token_imbalance": "largest / mean `total_num_tokens` over ranks, without replicas",
+    "generation_time_imbalance": "largest / mean generation time over ranks",
+    "slowest_generation_rank": "the global rank with the longest generation",
+}
+RUN_KEYS = {
+    "health_severity": "the run's verdict: 0 (ok), 1 (warning) or 2 (error)",
+    "mismatch_severity": (
+        "the diagnosis of the step on the same scale, or the worst of a row's steps"
+    ),
+    "cumulative_tokens": "`total_num_tokens` over the whole run, also across resumes",
+    TRAINED_FRACTION.name: TRAINED_FRACTION.meaning,
+    "refused_calls": "calls that were left out for bad input; absent if none",
+}
 
 # In the run record, this goes before a user's key that has the name of one of ours.
 _ASIDE = "own/"
@@ -19,7 +53,7 @@ _ONLY_OURS = re.compile("|".join([*RUN_KEYS, "time/.+", f"{SUM}[^/]+/[^/]+/[^/]+
 
 @dataclass(frozen=True)
 class KeyHistory:
-    """One loop's memory of its keys: training's, or an evaluation's. It is equal on all ranks.
+    """One loop's memory of its keys, so that no curve changes its meaning. Equal on all ranks.
 
     Attributes:
         failing_rewards: What a failure may be worth, if the rewards are binary. It is empty once

@@ -1,4 +1,4 @@
-"""Small tensor helpers that the maths shares."""
+"""Small tensor helpers that the maths shares. None of them waits for a device."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-
-from rlmetrics._arrays import AnyArray
 
 
 def require_same_shape(**tensors: Tensor) -> None:
@@ -81,15 +79,62 @@ def locate_in_rows(slots: Tensor, lengths: Tensor, ends: Tensor) -> tuple[Tensor
     return rows, slots - (ends - lengths)[rows]
 
 
-def sum_by_segment(terms: Sequence[Tensor], segments: Tensor, count: int) -> AnyArray:
+def masked_sum(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor:
+    """The selected values' sum in float64."""
+    return values.where(mask, 0).sum(axis, dtype=torch.float64)
+
+
+def masked_max(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor:
+    """The largest selected value in float64, or -inf if there is none."""
+    return _filled(values, mask, axis, -math.inf).amax(axis or 0)
+
+
+def masked_min(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor:
+    """The smallest selected value in float64, or inf if there is none."""
+    return _filled(values, mask, axis, math.inf).amin(axis or 0)
+
+
+def _filled(values: Tensor, mask: Tensor, axis: int | None, value: float) -> Tensor:
+    values = values.double().where(mask, value)
+    values = values.flatten() if axis is None else values
+    return values if values.shape[-1] else padded(values, 1, value)
+
+
+def masked_moments(values: Tensor, mask: Tensor) -> Tensor:
+    """Count, mean and summed squared deviation of the selected values, along the last axis."""
+    values, count = values.double(), mask.sum(-1, dtype=torch.float64)
+    mean = masked_sum(values, mask, -1) / count.clamp(min=1)
+    deviations = (values - mean[..., None]).square_()
+    return torch.stack([count, mean, masked_sum(deviations, mask, -1)], -1)
+
+
+def padded(values: Tensor, length: int, value: float) -> Tensor:
+    """The values, with their last axis filled up to `length`."""
+    if missing := length - values.shape[-1]:
+        return torch.nn.functional.pad(values, (0, missing), value=value)
+    return values
+
+
+def joined(pieces: list[Tensor], axis: int = 0) -> Tensor:
+    """`cat`, without the copy of a single piece."""
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
+
+
+def scrambled(integers: Tensor) -> Tensor:
+    """int64 values with their bits mixed, for a hash."""
+    product = integers * 0x2545F4914F6CDD1D  # it wraps around
+    return product ^ (product >> 32)
+
+
+def sum_by_segment(terms: Sequence[Tensor], segments: Tensor, count: int) -> Tensor:
     """Add up `[terms, ...]` tensors to float64 `[all terms, count]`. `segments` come in runs."""
     segments, terms = segments.flatten(), [x.flatten(1) for x in terms]
     totals = segments.new_zeros(sum(map(len, terms)), count, dtype=torch.float64)
-    if not segments.is_cpu:
-        for into, values in zip(totals.split([len(x) for x in terms]), terms, strict=True):
-            into.scatter_add_(1, segments.expand_as(values), values.double())
-        return totals
-    index = segments.numpy()  # looking costs no wait, and summing runs is far faster than a scatter
-    starts = np.flatnonzero(np.r_[True, index[1:] != index[:-1]])
-    sums = np.concatenate([np.add.reduceat(x.numpy(), starts, 1, np.float64) for x in terms])
-    return totals.index_add_(1, segments[starts], torch.from_numpy(sums)).numpy()
+    if segments.is_cpu:  # finding the runs costs no wait, and halves the time of the sums
+        index = segments.numpy()
+        starts = np.flatnonzero(np.r_[True, index[1:] != index[:-1]])
+        runs = np.concatenate([np.add.reduceat(x.numpy(), starts, 1, np.float64) for x in terms])
+        return totals.index_add_(1, segments[starts], torch.from_numpy(runs))
+    for into, values in zip(totals.split([len(x) for x in terms]), terms, strict=True):
+        into.scatter_add_(1, segments.expand_as(values), values.double())
+    return totals

@@ -9,6 +9,9 @@ from rlmetrics._diagnosis.result import Numbers, WorstToken
 from rlmetrics._diagnosis.tokens import Tokens
 from rlmetrics._state.layout import FieldTotals
 
+# A token's weight in the test of the draws is its ratio, up to that of this gap.
+LARGEST_WEIGHING_GAP = 3.0
+
 
 class SliceSums(NamedTuple):
     """Sums over all tokens of a worker or an environment, and their mean lag."""
@@ -16,7 +19,7 @@ class SliceSums(NamedTuple):
     abs_gap: float
     uncertainty: float  # of `1 - p`
     lag: float
-    excess: float  # see `draw_terms`
+    excess: float  # of the log-prob over minus the entropy, weighted by the ratio
     excess_squared: float
     entropy: float
 

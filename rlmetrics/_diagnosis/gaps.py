@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics._diagnosis.histograms import Counts
+from rlmetrics._state.fields import Array
 
 # The gap table counts tokens by the sampler's probability, from the likeliest band to the rarest,
 # by the gap's sign, and by the level of the relative gap. Level 0 holds the negligible gaps, and
@@ -22,7 +22,7 @@ _EDGES = np.array(BAND_EDGES)[:, None]
 ENOUGH_TOKENS = 64
 
 
-def gap_table(sampler: Counts, gap: Counts) -> Counts:
+def gap_table(sampler: Array, gap: Array) -> Array:
     """An error `e` in a token's logit moves its log-prob by about `e (1 - p)`.
 
     Dividing by that puts likely and rare tokens on one scale. The 0.001 keeps rounding on certain
@@ -37,7 +37,7 @@ def gap_table(sampler: Counts, gap: Counts) -> Counts:
     return np.bincount(cells, minlength=math.prod(GAP_TABLE)).reshape(GAP_TABLE)
 
 
-class Tally(NamedTuple):
+class Leaning(NamedTuple):
     """How many tokens have a gap in a given direction, and how many against it."""
 
     along: float
@@ -68,7 +68,7 @@ class Gaps:
         self._at_least = at_least  # [band][sign][level]: the tokens of that level or above
 
     @classmethod
-    def from_table(cls, table: Counts) -> "Gaps":
+    def from_table(cls, table: Array) -> "Gaps":
         return cls(table[..., ::-1].cumsum(-1)[..., ::-1].tolist())
 
     def __getitem__(self, bands: slice) -> "Gaps":
@@ -81,10 +81,10 @@ class Gaps:
     def tokens(self) -> float:
         return sum(self._higher_and_lower(0))
 
-    def tally(self, direction: int, at_least: float = 0.0) -> Tally:
+    def tally(self, direction: int, at_least: float = 0.0) -> Leaning:
         """Count the gaps of `at_least` some size. A `direction` of +1: the trainer is higher."""
         higher, lower = self._higher_and_lower(max(1, bisect.bisect_left(LEVEL_STARTS, at_least)))
-        return Tally(higher, lower) if direction > 0 else Tally(lower, higher)
+        return Leaning(higher, lower) if direction > 0 else Leaning(lower, higher)
 
     def quantile(self, share: float) -> float:
         """The size below which `share` of the tokens lie, interpolated within its level."""

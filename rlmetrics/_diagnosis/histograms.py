@@ -4,16 +4,11 @@ Each doubling is cut into ten equal bins, so a bin's centre is within 4.8% of al
 The bins span from 2^-53, a gap of 3e-8, past the largest gap between valid log-probs.
 """
 
-from typing import Any, TypeAlias
-
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import AnyArray, cast, joined
-
-Counts: TypeAlias = npt.NDArray[Any]
+from rlmetrics._state.fields import Array
 
 _PER_OCTAVE = 10
 _FIRST, _END = ((127 + exponent) * _PER_OCTAVE for exponent in (-53, 13))
@@ -25,32 +20,25 @@ JS_CENTRES = 2 / (1 / JS_EDGES[:-1] + 1 / JS_EDGES[1:])
 JS_CENTRES[0] = 0.0  # this bin also holds everything smaller
 
 
-def js_bin(js: Tensor) -> Tensor:
-    narrow = torch.int16 if js.is_cpu else torch.int64  # what each one's counting reads fastest
+def count_js_bins(js: Tensor) -> Tensor:
+    """Count `[tiles, width]` values in every bin, from that of 0 on."""
     # Read as an integer, a float32 grows by 2^23 per doubling, evenly within each.
-    return js.float().view(torch.int32).float().mul_(_PER_OCTAVE / 2**23).to(narrow)
+    bins = js.float().view(torch.int32).float().mul_(_PER_OCTAVE / 2**23)
+    if bins.is_cpu:  # bincount takes a sixth of the time, but on a GPU it waits for the device
+        return torch.bincount(bins.short().flatten(), minlength=_END)
+    # Each column counts by itself, or a GPU's atomic adds would queue at the padding's bin.
+    bins = bins.long()
+    counts = bins.new_zeros(_END, bins.shape[1])
+    return counts.scatter_add_(0, bins, bins.new_ones(()).expand_as(bins)).sum(1)
 
 
-def count_js_bins(bins: Tensor) -> Tensor:
-    if bins.is_cpu:  # on a GPU, bincount waits for the device
-        return torch.bincount(bins.flatten(), minlength=_END)
-    return _count_by_scatter(bins)
-
-
-def _count_by_scatter(indices: Tensor) -> Tensor:
-    """Each column counts by itself, or a GPU's atomic adds would queue at the padding's bin."""
-    indices = indices.view(len(indices), -1)
-    counts = indices.new_zeros(_END, indices.shape[1])
-    return counts.scatter_add_(0, indices, indices.new_ones(()).expand_as(indices)).sum(1)
-
-
-def js_histogram(bin_counts: AnyArray, tokens: AnyArray) -> AnyArray:
+def js_histogram(bin_counts: Tensor, tokens: Tensor) -> Tensor:
     """Build the histogram of `tokens` valid tokens. The others were counted with a gap of 0."""
-    counts = cast(bin_counts[_FIRST + 1 :], "float64")
-    return joined([(tokens - counts.sum())[None], counts])
+    counts = bin_counts[_FIRST + 1 :].double()
+    return torch.cat([(tokens - counts.sum())[None], counts])
 
 
-def js_of_worst(histogram: Counts, tokens: float, total: float) -> tuple[float, float]:
+def js_of_worst(histogram: Array, tokens: float, total: float) -> tuple[float, float]:
     """Split the `total` of `log cosh(d/2)` between the worst `tokens` and the rest."""
     above = histogram[::-1].cumsum()[::-1] - histogram
     worst = (tokens - above).clip(0, histogram)

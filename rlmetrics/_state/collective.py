@@ -39,7 +39,7 @@ def check_group(group: Any) -> Any:
 
 
 class Envelope:
-    """Gathers messages of any size, in one collective while they fit the size last agreed on.
+    """The buffer of the all-gather. Messages that fit its agreed size take one collective.
 
     Every envelope says how much its rank needs. If one needs more, all ranks see that, move to
     the same larger size, and gather once more.
@@ -92,7 +92,7 @@ def _wire_device(group: Any) -> torch.device:
 
 
 class HoldsProcessGroup:
-    """Lets an object with a `process_group` be copied and pickled, which the group cannot be.
+    """A mixin that lets an object be copied and pickled, which its `process_group` cannot be.
 
     A copy shares the group. A pickle leaves it out, since it means nothing in another process.
     """

@@ -123,7 +123,7 @@ def _shared_labels(
 
 
 class _Reader:
-    """Reads the same piece of several messages, wherever it lies in each.
+    """A cursor on the same piece of several messages, wherever that lies in each.
 
     While it lies at the same place in all, the offset is one integer, and nothing is copied.
     """

@@ -1,8 +1,12 @@
 """Fields: named float64 entries, each with one rule for merging.
 
-There are two merges. `merge` joins data that came one after another: calls, or steps.
-`merge_peers` joins ranks that ran side by side, on the host. They differ only for times and
-gradients. float64 holds counts exactly up to 2^53.
+A rule has three methods:
+
+    merge_calls   calls, as tensors on any device and without a wait
+    merge         data that came one after another, as NumPy arrays on the host
+    merge_peers   ranks that ran side by side, also on the host
+
+The last two differ only for times and gradients. float64 holds counts exactly up to 2^53.
 """
 
 import bisect
@@ -17,31 +21,28 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import AnyArray, columns, largest_of, library_of
-
 Array: TypeAlias = npt.NDArray[Any]
-Rows: TypeAlias = AnyArray
 
 _FEW_ENTRIES = 1 << 14
 
 
 class Grouping:
-    """Says which rows merge with each other. This one merges all of them into one."""
+    """The rows that merge with each other. In this one, all of them become one row."""
 
-    def sum(self, rows: Rows) -> Rows:
-        return rows.sum(0)
+    def sum(self, rows: Array) -> Array:
+        return np.asarray(rows.sum(0))
 
-    def max(self, rows: Rows) -> Rows:
-        return largest_of(rows)
+    def max(self, rows: Array) -> Array:
+        return np.asarray(rows.max(0))
 
-    def per_row(self, merged: Rows) -> Rows:
+    def per_row(self, merged: Array) -> Array:
         """Give each row the value of its group."""
         return merged
 
 
 @dataclass(frozen=True)
 class ByIndex(Grouping):
-    """Merges row `i` into group `index[i]`, on the host. Each of the `count` groups has a row."""
+    """A grouping that merges row `i` into group `index[i]`. None of the `count` is empty."""
 
     index: Array
     count: int
@@ -74,7 +75,7 @@ ALL_ROWS = Grouping()
 
 @dataclass(frozen=True)
 class Field:
-    """The rules take `[rows, ..., size]`, and merge along the first axis."""
+    """A named part of a row. Its rules merge `[rows, ..., size]` along the first axis."""
 
     name: str
     shape: tuple[int, ...] = ()
@@ -87,13 +88,14 @@ class Field:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @staticmethod
-    def merge(rows: Rows, by: Grouping) -> Rows:
+    def merge_calls(self, rows: Tensor) -> Tensor:
         raise NotImplementedError
 
-    @classmethod
-    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
-        return cls.merge(rows, by)
+    def merge(self, rows: Array, by: Grouping) -> Array:
+        raise NotImplementedError
+
+    def merge_peers(self, rows: Array, by: Grouping) -> Array:
+        return self.merge(rows, by)
 
     def stored(self, value: Any) -> Any:
         """Convert a value to what is stored, or back."""
@@ -103,8 +105,10 @@ class Field:
 class Sum(Field):
     """A field that adds its terms up, as `Sum("tokens")`. A key reads it as a float."""
 
-    @staticmethod
-    def merge(rows: Rows, by: Grouping) -> Rows:
+    def merge_calls(self, rows: Tensor) -> Tensor:
+        return rows.sum(0)
+
+    def merge(self, rows: Array, by: Grouping) -> Array:
         return by.sum(rows)
 
 
@@ -113,8 +117,10 @@ class Max(Field):
 
     empty = -math.inf
 
-    @staticmethod
-    def merge(rows: Rows, by: Grouping) -> Rows:
+    def merge_calls(self, rows: Tensor) -> Tensor:
+        return rows.amax(0)
+
+    def merge(self, rows: Array, by: Grouping) -> Array:
         return by.max(rows)
 
 
@@ -137,16 +143,20 @@ class Moments(Field):
 
     shape: tuple[int, ...] = (3,)
 
-    @staticmethod
-    def merge(rows: Rows, by: Grouping) -> Rows:
+    def merge_calls(self, rows: Tensor) -> Tensor:
         counts, means, deviations = rows[..., 0::3], rows[..., 1::3], rows[..., 2::3]
-        if isinstance(rows, np.ndarray):  # each is read several times, and lies scattered
-            counts, means = counts.copy(), means.copy()
+        count = counts.sum(0)
+        mean = (counts * means).sum(0) / (count + (count == 0))
+        deviation = (deviations + counts * (means - mean) ** 2).sum(0)
+        return torch.stack([count, mean, deviation], -1).flatten(-2)
+
+    def merge(self, rows: Array, by: Grouping) -> Array:
+        # The copies are read several times, and lie scattered in the rows.
+        counts, means, deviations = rows[..., 0::3].copy(), rows[..., 1::3].copy(), rows[..., 2::3]
         count = by.sum(counts)
         mean = by.sum(counts * means) / (count + (count == 0))
         deviation = by.sum(deviations + counts * (means - by.per_row(mean)) ** 2)
-        triples = columns([count, mean, deviation])
-        return triples.reshape(*count.shape[:-1], -1)
+        return np.stack([count, mean, deviation], -1).reshape(*count.shape[:-1], -1)
 
 
 class LogSum(Field):
@@ -154,22 +164,23 @@ class LogSum(Field):
 
     empty = -math.inf
 
-    @staticmethod
-    def merge(rows: Rows, by: Grouping) -> Rows:
-        library = library_of(rows)
+    def merge_calls(self, rows: Tensor) -> Tensor:
+        return rows.logsumexp(0)
+
+    def merge(self, rows: Array, by: Grouping) -> Array:
         top = by.max(rows)
         shift = top.clip(min=-1e300)  # of empty rows, so that none subtracts -inf from -inf
-        return top + library.log(by.sum(library.exp(rows - by.per_row(shift))).clip(min=1))
+        merged: Array = top + np.log(by.sum(np.exp(rows - by.per_row(shift))).clip(min=1))
+        return merged
 
 
 class Worst(Field):
-    """Keeps the row with the largest first entry. Later entries break ties."""
+    """The row with the largest first entry, on the host. Later entries break ties."""
 
     empty = -math.inf
     joins_neighbours = False
 
-    @staticmethod
-    def merge(rows: Rows, by: Grouping) -> Rows:
+    def merge(self, rows: Array, by: Grouping) -> Array:
         return _greatest_row(rows)
 
 
@@ -179,11 +190,20 @@ class Lowest(Field):
     empty = math.inf
     joins_neighbours = False
 
-    def merge(self, rows: Rows, by: Grouping) -> Rows:  # type: ignore[override]
+    def merge_calls(self, rows: Tensor) -> Tensor:
+        height, k = self.shape
+        entries = rows.reshape(len(rows), height, k).transpose(0, 1).flatten(1)
+        keys, order = entries[0].sort(stable=True)
+        is_new = torch.nn.functional.pad(keys[1:] != keys[:-1], (1, 0), value=True)
+        # Copies, and all after the k-th, go to a spare place at the end.
+        place = (is_new.cumsum(0) - 1).masked_fill_(~is_new, k).clamp_(max=k)
+        kept = entries.new_full((height, k + 1), math.inf)
+        kept.index_copy_(1, place, entries.index_select(1, order))
+        return kept[:, :k].reshape(rows.shape[1:])
+
+    def merge(self, rows: Array, by: Grouping) -> Array:
         height, k = self.shape
         lists = rows.reshape(len(rows), height, k)
-        if isinstance(rows, Tensor):
-            return keep_lowest(lists.transpose(0, 1).flatten(1), k).view(rows.shape[1:])
         # Of many sorted lists, only the beginnings matter. Some of those give a bound on the rest.
         depth = 1 + 4 * k // len(rows)
         while len(heads := np.unique(lists[:, 0, :depth])) < k and depth < k:  # some are copies
@@ -199,18 +219,6 @@ class Lowest(Field):
         merged[:, : len(firsts)] = entries[:, firsts]
         return merged.reshape(rows.shape[1:])
 
-    merge_peers = merge
-
-
-def keep_lowest(entries: Tensor, k: int) -> Tensor:
-    """Return the `[columns, k]` lowest distinct of `[columns, n]`, without waiting for a device."""
-    keys, order = entries[0].sort(stable=True)
-    is_new = torch.nn.functional.pad(keys[1:] != keys[:-1], (1, 0), value=True)
-    # Copies, and all after the k-th, go to a spare place at the end.
-    place = (is_new.cumsum(0) - 1).masked_fill_(~is_new, k).clamp_(max=k)
-    kept = entries.new_full((len(entries), k + 1), math.inf)
-    return kept.index_copy_(1, place, entries.index_select(1, order))[:, :k].contiguous()
-
 
 class Tally(Field):
     """`[k]`: the k lowest distinct keys in order, each as `key * COUNTS + count`."""
@@ -220,9 +228,16 @@ class Tally(Field):
     empty = math.inf
     joins_neighbours = False
 
-    def merge(self, rows: Rows, by: Grouping) -> Rows:  # type: ignore[override]
-        if isinstance(rows, Tensor):
-            return tally(rows.flatten(), self.size).view(rows.shape[1:])
+    def merge_calls(self, rows: Tensor) -> Tensor:
+        entries, k = rows.flatten().sort().values, self.size
+        keys = entries.div(self.COUNTS).floor_().mul_(self.COUNTS)
+        place = (keys != keys.roll(1)).cumsum(0)
+        place = (place - place[:1]).clamp_(max=k)  # all after the k-th go to a spare place
+        counts = keys.new_zeros(k + 1).index_add_(0, place, (entries - keys).nan_to_num_(0))
+        kept = keys.new_full((k + 1,), math.inf).index_copy_(0, place, keys)
+        return kept.add_(counts.clamp_(max=self.COUNTS - 1))[:k].view(rows.shape[1:])
+
+    def merge(self, rows: Array, by: Grouping) -> Array:
         entries = rows[rows < min(rows[..., -1].min() + self.COUNTS, math.inf)]
         keys, places = np.unique(entries // self.COUNTS, return_inverse=True)
         counts = np.bincount(places, entries % self.COUNTS).clip(max=self.COUNTS - 1)
@@ -230,25 +245,11 @@ class Tally(Field):
         merged[: len(keys)] = (keys * self.COUNTS + counts)[: self.size]
         return merged.reshape(rows.shape[1:])
 
-    merge_peers = merge
-
-
-def tally(entries: Tensor, k: int) -> Tensor:
-    """Merge the entries of a `Tally`, without waiting for a device."""
-    entries = entries.sort().values
-    keys = entries.div(Tally.COUNTS).floor_().mul_(Tally.COUNTS)
-    place = (keys != keys.roll(1)).cumsum(0)
-    place = (place - place[:1]).clamp_(max=k)  # all after the k-th go to a spare place
-    counts = keys.new_zeros(k + 1).index_add_(0, place, (entries - keys).nan_to_num_(0))
-    kept = keys.new_full((k + 1,), math.inf).index_copy_(0, place, keys)
-    return kept.add_(counts.clamp_(max=Tally.COUNTS - 1))[:k]
-
 
 class Slowest(Sum):
     """A duration: steps add up, and of ranks the slowest sets it."""
 
-    @classmethod
-    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
+    def merge_peers(self, rows: Array, by: Grouping) -> Array:
         return by.max(rows)
 
 
@@ -257,8 +258,7 @@ class Straggler(Sum):
 
     joins_neighbours = False
 
-    @classmethod
-    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
+    def merge_peers(self, rows: Array, by: Grouping) -> Array:
         return _greatest_row(rows)
 
 
@@ -267,20 +267,21 @@ class SlowestPace(Sum):
 
     joins_neighbours = False
 
-    @classmethod
-    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
-        return rows[np.where(rows[:, 1], rows[:, 0] / rows[:, 1].clip(min=1), -1).argmax()]
+    def merge_peers(self, rows: Array, by: Grouping) -> Array:
+        pace = np.where(rows[:, 1], rows[:, 0] / rows[:, 1].clip(min=1), -1)
+        return np.asarray(rows[pace.argmax()])
 
 
 class Headcount(Field):
     """A number of ranks: peers add up, and further steps bring no new ones."""
 
-    @staticmethod
-    def merge(rows: Rows, by: Grouping) -> Rows:
+    def merge_calls(self, rows: Tensor) -> Tensor:
+        return rows.amax(0)
+
+    def merge(self, rows: Array, by: Grouping) -> Array:
         return by.max(rows)
 
-    @classmethod
-    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
+    def merge_peers(self, rows: Array, by: Grouping) -> Array:
         return by.sum(rows)
 
 
@@ -299,8 +300,7 @@ class Updates(Sum):
 
     joins_neighbours = False
 
-    @classmethod
-    def merge_peers(cls, rows: Rows, by: Grouping) -> Rows:
+    def merge_peers(self, rows: Array, by: Grouping) -> Array:
         squares, updates, invalid = np.split(rows, 3, axis=1)
         most_updates, most_invalid = updates.max(0), invalid.max(0)
         # If only some shards overflowed, the others' squares hold a part of that update, which
@@ -311,9 +311,9 @@ class Updates(Sum):
         return np.concatenate([mean_square * kept, kept + most_invalid, most_invalid])
 
 
-def _greatest_row(rows: Array) -> Rows:
-    """Compare rows entry by entry, as tuples are. The rows are on the host."""
-    return rows[np.lexsort(rows.T[::-1])[-1]]
+def _greatest_row(rows: Array) -> Array:
+    """The greatest row, when rows are compared entry by entry as tuples are."""
+    return np.asarray(rows[np.lexsort(rows.T[::-1])[-1]])
 
 
 # The names are part of the formats of a snapshot and of a metric's state.

@@ -5,26 +5,24 @@ the data was cut into calls, threads, ranks or steps.
 """
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import AnyArray, as_array, library_of
 from rlmetrics._devices import current_stream, move
-from rlmetrics._state.fields import ALL_ROWS, Array, Field, Grouping, Rows
+from rlmetrics._state.fields import ALL_ROWS, Array, Field, Grouping
+from rlmetrics._tensors import joined
 
 FieldTotals = dict[str, Any]
 """A vector read on the host: a float, or a NumPy array, under each field's name."""
 
-_Rule = Callable[[Rows, Grouping], Rows]
-
 
 class Layout:
-    """Fields with the same rule should be adjacent: they are then merged by one call."""
+    """The fields of a row, in order. Adjacent fields with the same rule are merged by one call."""
 
     def __init__(self, *fields: Field) -> None:
         self.fields = fields
@@ -54,13 +52,11 @@ class Layout:
 
     def pack(
         self,
-        values: Mapping[str, AnyArray],
+        values: Mapping[str, Tensor | float],
         device: torch.device,
         rows: tuple[int, ...] = (),
     ) -> Tensor:
         """Build `[*rows, size]` on a device, without waiting. Fields left out are empty."""
-        if device.type == "cpu":
-            return torch.from_numpy(self.row(values, rows))
         pieces: list[Tensor] = []
         scalars: list[Tensor] = []
         for field, empty in zip(self.fields, self._empty_on(device)[1], strict=True):
@@ -89,21 +85,29 @@ class Layout:
         for field, span in zip(self.fields, self.spans.values(), strict=True):
             if (value := values.get(field.name)) is None:
                 continue
-            if isinstance(value, Tensor):
-                value = as_array(value) if value.ndim else value.item()
             if field.shape:
                 row[..., span] = field.stored(np.asarray(value).reshape(*rows, field.size))
             else:
                 row[..., span.start] = field.stored(value)
         return row
 
-    def merge(self, rows: Rows, by: Grouping = ALL_ROWS, *, peers: bool = False) -> Rows:
-        """Merge `[rows, ..., size]` along the first axis."""
-        runs = self._peer_runs if peers else self._runs
-        if len(runs) == 1:
-            return runs[0][0](rows, by)
-        merged = [rule(rows[..., span], by) for rule, span in runs]
-        return library_of(rows).concatenate(merged, -1)
+    @overload
+    def merge(self, rows: Tensor) -> Tensor: ...
+
+    @overload
+    def merge(self, rows: Array, by: Grouping = ALL_ROWS, *, peers: bool = False) -> Array: ...
+
+    def merge(
+        self, rows: Tensor | Array, by: Grouping = ALL_ROWS, *, peers: bool = False
+    ) -> Tensor | Array:
+        """Merge `[rows, ..., size]` along the first axis: calls' tensors, or the host's arrays."""
+        if isinstance(rows, Tensor):
+            return joined([field.merge_calls(rows[..., span]) for field, span in self._runs], -1)
+        if peers:
+            merged = [field.merge_peers(rows[..., span], by) for field, span in self._runs]
+        else:
+            merged = [field.merge(rows[..., span], by) for field, span in self._runs]
+        return merged[0] if len(merged) == 1 else np.concatenate(merged, -1)
 
     def read(self, row: Array) -> FieldTotals:
         names, places, others = self._plain_scalars
@@ -143,18 +147,17 @@ class Layout:
         return names, places, [field for field in self.fields if field.name not in names]
 
     @cached_property
-    def _runs(self) -> list[tuple[_Rule, slice]]:
-        return self._join([field.merge for field in self.fields])
-
-    @cached_property
-    def _peer_runs(self) -> list[tuple[_Rule, slice]]:
-        return self._join([field.merge_peers for field in self.fields])
-
-    def _join(self, rules: list[_Rule]) -> list[tuple[_Rule, slice]]:
-        """Find the runs of adjacent fields with one rule."""
-        runs: list[tuple[_Rule, slice]] = []
-        for field, rule, span in zip(self.fields, rules, self.spans.values(), strict=True):
-            if runs and runs[-1][0] == rule and field.joins_neighbours:
-                span = slice(runs.pop()[1].start, span.stop)
-            runs.append((rule, span))
+    def _runs(self) -> list[tuple[Field, slice]]:
+        """The runs of adjacent fields with one rule, each as its first field and its entries."""
+        runs: list[tuple[Field, slice]] = []
+        for field, span in zip(self.fields, self.spans.values(), strict=True):
+            if runs and field.joins_neighbours and _rule(runs[-1][0]) == _rule(field):
+                first, earlier = runs.pop()
+                runs.append((first, slice(earlier.start, span.stop)))
+            else:
+                runs.append((field, span))
         return runs
+
+
+def _rule(field: Field) -> tuple[object, object]:
+    return type(field).merge, type(field).merge_peers

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import as_array, as_tensor, at_most, cast, fill, library_of
 from rlmetrics._state.fields import Sum
 from rlmetrics._state.layout import Layout
 from rlmetrics._state.table import Table
@@ -25,7 +23,9 @@ _LARGEST = 1e12
 
 @dataclass(frozen=True)
 class Sketch:
-    """Its items rise with the values. The middle one is for 0, and the last for what is too large.
+    """A scale of buckets, numbered by items that rise with the values.
+
+    The middle one is for 0, and the last for what is too large.
 
     Attributes:
         whole: The values are counts, which need no negative or fractional buckets.
@@ -52,19 +52,16 @@ class Sketch:
 
     def items(self, values: Tensor) -> Tensor:
         """Find each value's bucket. NaN gets some bucket, so give it a count of 0."""
-        wide = cast(as_array(values), "float64")
-        library = library_of(wide)
-        steps = library.round(library.log(abs(wide)) / math.log(_GROWTH)) - (self._first - 1)
-        steps = at_most(fill(steps, ~(steps > 0), 0), self._overflow)
-        signed = steps if self.whole else library.copysign(steps, wide) + self._zero
-        return as_tensor(cast(signed, "int64"))
+        wide = values.double()
+        steps = wide.abs().log_().div_(math.log(_GROWTH)).round_().sub_(self._first - 1)
+        steps = steps.nan_to_num_(0).clamp_(0, self._overflow)
+        if not self.whole:
+            steps = steps.copysign_(wide).add_(self._zero)
+        return steps.long()
 
     def counts(self, values: Tensor, selected: Tensor) -> Tensor:
         """Count the selected values in every bucket, as `[size, 1]`."""
         items = self.items(values).flatten()
-        if values.is_cpu:  # on a GPU, bincount waits for the device
-            counts = np.bincount(items.numpy(), selected.numpy().ravel(), self.size)
-            return torch.from_numpy(counts.astype(np.float64)[:, None])
         zeros = torch.zeros(self.size, dtype=torch.float64, device=values.device)
         return zeros.scatter_add_(0, items, selected.flatten().double())[:, None]
 

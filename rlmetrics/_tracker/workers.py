@@ -23,7 +23,7 @@ from rlmetrics._tracker import refusals
 from rlmetrics._tracker.naming import Naming
 from rlmetrics._tracker.settings import Settings
 from rlmetrics.metrics._limiter import CUTS, CardinalityLimiter
-from rlmetrics.metrics._mismatch.worst_labels import WORST, one_label_for_all
+from rlmetrics.metrics._mismatch.worst_tokens import WORST, one_label_for_all
 from rlmetrics.metrics._own_values.spec import OWN, own_value_spec
 from rlmetrics.metrics._spec import SKETCH
 from rlmetrics.metrics._texts import SCORES, TEXTS, of_worker, read_texts

@@ -39,7 +39,7 @@ def gap_terms(gap: Tensor) -> GapTerms:
 
     near, even, odd = _near_zero(d)
     backward = select(near, even - odd, (inverse - 1).add_(gap))
-    series = even + odd
+    series = even.add_(odd)
     del even, odd  # a trainer has no memory to spare
     direct = ratio - 1
     ratio_minus_one = select(near, series + d, direct)
@@ -47,9 +47,9 @@ def gap_terms(gap: Tensor) -> GapTerms:
     del near, series, direct
 
     # cosh(d/2)^2 = 1 + (cosh(d) - 1)/2, and cosh(d) - 1 is the mean of the two KL terms.
-    twice_js = (forward + backward).mul_(1 / 4).log1p()
+    twice_js = (forward + backward).mul_(1 / 4).log1p_()
     # (1 + r) tanh(d/2) = r - 1
-    weighted_js = torch.addcmul(d * ratio_minus_one, ratio + 1, twice_js, value=-1).mul_(1 / 4)
+    weighted_js = (d * ratio_minus_one).addcmul_(ratio + 1, twice_js, value=-1).mul_(1 / 4)
     js = (gap - d).abs_().add_(twice_js).mul_(1 / 2)
     return GapTerms(ratio, inverse, ratio_minus_one, forward, backward, js, weighted_js)
 

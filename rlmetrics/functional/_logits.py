@@ -69,8 +69,10 @@ def logit_terms(trainer_logits: Tensor, sampler_logits: Tensor, device: torch.de
     # Indexing, unlike reshape, never copies a slice such as logits[:, :-1].
     trainer, sampler = trainer_logits[None, None], sampler_logits[None, None]
     *outer, rows, length, vocabulary = trainer.shape
-    tokens = max(1, (_CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK) // vocabulary)
-    tokens = tokens if device.type == "cpu" else max(tokens, _LEAST_ACCELERATOR_TOKENS)
+    if device.type == "cpu":
+        tokens = max(_CPU_BLOCK // vocabulary, 1)
+    else:
+        tokens = max(_ACCELERATOR_BLOCK // vocabulary, _LEAST_ACCELERATOR_TOKENS)
     results = torch.empty(*outer, rows, length, 3, dtype=dtype, device=device)
     for index in itertools.product(*map(range, outer)):
         for block in blocks((rows, length), tokens):

@@ -22,7 +22,7 @@ from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Label, Table, TableName, label_order
 from rlmetrics.metrics._keys import Concern
 from rlmetrics.metrics._mismatch.spec import TURNS
-from rlmetrics.metrics._mismatch.worst_labels import bound_worst
+from rlmetrics.metrics._mismatch.worst_tokens import bound_worst
 from rlmetrics.metrics._own_values.spec import OWN
 from rlmetrics.metrics._rewards.open_groups import TOO_MANY, bound_groups
 from rlmetrics.metrics._texts import bound_texts
@@ -41,7 +41,7 @@ _LONGEST_NAME = 64
 
 @dataclass(frozen=True)
 class CardinalityLimiter:
-    """It is never changed, so any thread may use it while a step is being closed."""
+    """The names that a run has admitted. It is never changed, so any thread may use it."""
 
     max_slices: int = 64
     lists: Mapping[TableName, Mapping[Label, str]] = field(default_factory=dict)

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import masked_max
 from rlmetrics._devices import common_device
 from rlmetrics._inputs.convert import By, Data, to_tensor
 from rlmetrics._inputs.slices import Slices
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
 from rlmetrics._state.fields import Max
 from rlmetrics._state.measurement import Measurement
-from rlmetrics._tensors import is_finite, require_same_shape
+from rlmetrics._tensors import is_finite, masked_max, require_same_shape
 from rlmetrics.functional._logits import logit_terms
 from rlmetrics.metrics._keys import Count, Key
 from rlmetrics.metrics._limiter import CardinalityLimiter

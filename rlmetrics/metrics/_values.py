@@ -4,9 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rlmetrics._diagnosis.draws import DRAW_SUMS
 from rlmetrics._diagnosis.evidence import Evidence, SliceSums
-from rlmetrics._diagnosis.token_sample import read_sampled
 from rlmetrics._diagnosis.tokens import Tokens
 from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.sketch import COUNT
@@ -14,9 +12,10 @@ from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import WHOLE, Label, Table, TableName
 from rlmetrics.metrics._keys import Concern, Values
 from rlmetrics.metrics._limiter import CUTS, CardinalityLimiter, is_hidden
-from rlmetrics.metrics._mismatch.copies import close_copies
+from rlmetrics.metrics._mismatch.evidence import close_copies, read_sampled
 from rlmetrics.metrics._mismatch.spec import TURNS, MismatchSpec
-from rlmetrics.metrics._mismatch.worst_labels import WORST, read_excerpts, read_worst
+from rlmetrics.metrics._mismatch.sums import DRAW_SUMS
+from rlmetrics.metrics._mismatch.worst_tokens import WORST, read_excerpts, read_worst
 from rlmetrics.metrics._own_values.spec import OWN, own_value_spec
 from rlmetrics.metrics._rewards.binary import FAILING_REWARDS, possible_failing_rewards
 from rlmetrics.metrics._rewards.open_groups import MAX_GROUPS, TOO_MANY
@@ -66,7 +65,7 @@ class SliceValues(NamedTuple):
 
 
 class MetricValues:
-    """Reads a snapshot whose step has been closed.
+    """The values of all keys, from a snapshot whose step has been closed.
 
     Attributes:
         whole: The totals and values of each metric that was recorded.
@@ -228,7 +227,7 @@ class MetricValues:
 
 
 def _shows_turns(tables: Mapping[tuple[str, Label], dict[str, Table]]) -> bool:
-    """They are shown once some sample has several, unless the user has numbered them."""
+    """Whether turns are logged: once some sample has several, unless the user numbered them."""
     if (TURNS, 1) not in tables or any(axis == "turn" for axis, _ in tables):
         return False
     # A state of the first release has tokens whose turns are not known.

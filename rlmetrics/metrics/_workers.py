@@ -21,7 +21,7 @@ def _summed_rates(totals: FieldTotals) -> float | None:
 
 @dataclass(frozen=True)
 class WorkerSpec(BuiltinSpec):
-    """A row's item is one worker, so that pooling several under one label keeps their rates."""
+    """The workers' times. A row's item is one worker, so that pooled workers keep their rates."""
 
     name = "workers"
     # `unknown` counts the drains whose tokens or phases are incomplete.

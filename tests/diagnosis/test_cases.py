@@ -8,8 +8,6 @@ import torch
 from torch.distributions import Categorical
 
 from rlmetrics import LogprobMismatch, RLTracker, Snapshot, diagnose
-from rlmetrics._diagnosis import token_sample
-from rlmetrics._state.fields import ALL_ROWS, Lowest
 from rlmetrics.callbacks import RLMetricsCallback
 from tests.callbacks.lightning.test_training import ours
 from tests.diagnosis.test_diagnosis import same, top_p
@@ -214,18 +212,6 @@ def test_the_worst_tokens_are_those_of_a_sort(seed):
         )
         for row, column in (divmod(index, 300) for index in order.tolist())
     ]
-
-
-def test_a_devices_way_gives_the_hosts_results():
-    mask, ordinals = torch.rand(9, 50) < 0.3, torch.arange(0, 90, 7)
-    on_host = mask.flatten().nonzero()[ordinals, 0]
-    assert token_sample._search_slots(mask, ordinals).tolist() == on_host.tolist()
-    keys = torch.stack([torch.randperm(500)[:40].sort().values for _ in range(30)]).double()
-    keys[::3, 25:] = torch.inf
-    rows, field = torch.stack([keys, 2 * keys], dim=1).flatten(1), Lowest("x", (2, 40))
-    expected = keys.unique()[:40]
-    assert field.merge(rows, ALL_ROWS).tolist() == [*expected.tolist(), *(2 * expected).tolist()]
-    assert field.merge(rows.numpy(), ALL_ROWS).tolist() == field.merge(rows, ALL_ROWS).tolist()
 
 
 def run(batches, **settings):

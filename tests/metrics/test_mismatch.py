@@ -7,7 +7,6 @@ import torch
 
 import rlmetrics
 from rlmetrics import JSDivergence, LogprobMismatch, RLTracker
-from rlmetrics._diagnosis import histograms
 from tests.support import reference
 from tests.support.data import arguments, assert_same, computed, numbers, rollout, take
 
@@ -178,11 +177,6 @@ def test_skipping_empty_tiles_changes_nothing(length):
         by_rows.update(**arguments("logprobs", take(batch, rows)))
     found = computed(LogprobMismatch(), **arguments("logprobs", batch))
     assert_same(found, numbers(by_rows.compute()))
-
-
-def test_the_gpus_way_of_counting_bins_gives_the_same_counts():
-    bins = histograms.js_bin(torch.cat([torch.zeros(3), (9 * torch.rand(999) - 1).exp()]))
-    assert histograms._count_by_scatter(bins.long()).equal(histograms.count_js_bins(bins))
 
 
 @pytest.mark.parametrize("shape", [(4096, 50), (20_000, 8)])

@@ -4,10 +4,11 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+import torch
 
 from rlmetrics._state.collective import FIRST_ENVELOPE, Envelope
 from rlmetrics._state.encoding import decode_many, encode
-from rlmetrics._state.fields import Max, Min, Moments, Slowest, Sum
+from rlmetrics._state.fields import LogSum, Lowest, Max, Min, Moments, Slowest, Sum, Tally
 from rlmetrics._state.layout import Layout
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import Table, TableName
@@ -112,3 +113,29 @@ def test_an_envelope_grows_to_the_next_kibibyte_a_quarter_above_the_need(needed)
     size = Envelope()._with_room(needed)
     assert size % 1024 == 0
     assert 0 <= size - needed * 5 // 4 < 1024
+
+
+@pytest.mark.parametrize("form", [np.asarray, torch.from_numpy])
+def test_calls_and_tables_merge_by_the_same_rules(form):
+    random = np.random.default_rng(0)
+    layout = Layout(*LAYOUT.fields, LogSum("log"), Lowest("first", (2, 40)), Tally("tally", (40,)))
+    values = random.normal(size=(30, 5))
+    keys = np.sort([random.permutation(500)[:40] for _ in values]).astype(float)
+    keys[::3, 25:] = np.inf
+    terms = dict.fromkeys(("total", "seconds", "high", "low", "log"), values[:, 0])
+    terms["moments"] = np.stack([np.full(30, 5), values.mean(1), 5 * values.var(1)], 1)
+    terms |= {"first": np.stack([keys, 2 * keys], 1), "tally": keys * Tally.COUNTS + 1}
+    rows = np.vstack([layout.row(terms, (30,)), layout.empty_row])
+
+    found = layout.read(np.asarray(layout.merge(form(rows))))
+
+    first = values[:, 0]
+    assert (found["total"], found["seconds"]) == pytest.approx((first.sum(), first.sum()))
+    assert (found["high"], found["low"]) == (first.max(), first.min())
+    assert found["log"] == pytest.approx(np.log(np.exp(first).sum()))
+    assert found["moments"] == pytest.approx([150, values.mean(), 150 * values.var()])
+    lowest, counts = (x[:40] for x in np.unique(keys, return_counts=True))
+    assert found["first"].tolist() == [lowest.tolist(), (2 * lowest).tolist()]
+    assert found["tally"].tolist() == (lowest * Tally.COUNTS + counts).tolist()
+    empty = np.stack([layout.empty_row] * 2)
+    assert layout.merge(form(empty)).tolist() == layout.empty_row.tolist()

@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlmetrics._diagnosis.cause import PROCESSED_LOGPROBS, Cause, Observation
-from rlmetrics._diagnosis.draws import LARGEST_WEIGHING_GAP
-from rlmetrics._diagnosis.evidence import Axes
+from rlmetrics._diagnosis.evidence import LARGEST_WEIGHING_GAP, Axes
 from rlmetrics._diagnosis.gaps import ENOUGH_TOKENS
 from rlmetrics._diagnosis.tokens import Tokens
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from rlmetrics._diagnosis.cause import Cause, Observation
-from rlmetrics._diagnosis.gaps import ENOUGH_TOKENS, LEVEL_STARTS, Gaps, Tally
+from rlmetrics._diagnosis.gaps import ENOUGH_TOKENS, LEVEL_STARTS, Gaps, Leaning
 from rlmetrics._diagnosis.result import Numbers
 from rlmetrics._diagnosis.scores import shortfall
 from rlmetrics._diagnosis.temperature_fit import MIN_TOKENS_TO_FIT
@@ -100,7 +100,7 @@ def _cuts_in_places(likely: Gaps, rarer: Gaps, direction: int) -> bool:
         return False
     for size in LEVEL_STARTS[1 : LEVEL_STARTS.index(0.5)]:
         moved, top = rarer.tally(direction, size), likely.tally(direction, size)
-        both = Tally(moved.along + top.along, moved.against + top.against)
+        both = Leaning(moved.along + top.along, moved.against + top.against)
         is_common = moved.along >= MIN_AFFECTED_SHARE * rarer.tokens
         is_sure = moved.sigmas >= MIN_RARER_SIGMAS and both.sigmas >= MIN_AFFECTED_SIGMAS
         # Below the size of ordinary noise, a biased rounding can be as lopsided as nine to one.

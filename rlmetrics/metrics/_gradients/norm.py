@@ -126,21 +126,27 @@ def _squared_norms(gradients: list[Tensor]) -> list[Tensor]:
     for device, tensors in by_device.items():
         dtype = working_dtype(*tensors)
         if device.type == "cpu":
-            # One call serves the small tensors, in float64, which does not drift.
-            small = [t for t in tensors if t.numel() <= 8 * _CPU_CHUNK]
-            large = (t for t in tensors if t.numel() > 8 * _CPU_CHUNK)
-            each = (
-                [torch.stack(torch._foreach_norm(small, 2, dtype=torch.float64))] if small else []
-            )
-            norms = torch.cat([*each, *(norm for t in large for norm in _chunk_norms(t, dtype))])
+            norms = _norms_without_drift(tensors, dtype)
         else:
             norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
         sums.append(move(norms, common_device([norms])).double().square().sum())
     return sums
 
 
+def _norms_without_drift(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """Norms of pieces. A CPU's float32 norm adds one element after another, and so drifts."""
+    norms, small = [], []
+    for tensor in tensors:
+        if tensor.numel() > 8 * _CPU_CHUNK:
+            norms += _chunk_norms(tensor, dtype)
+        else:
+            small.append(tensor)
+    if small:  # one call serves them all, in float64
+        norms.insert(0, torch.stack(torch._foreach_norm(small, 2, dtype=torch.float64)))
+    return torch.cat(norms)
+
+
 def _chunk_norms(tensor: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """A CPU's float32 norm adds elements one after another, and drifts on a long tensor."""
     flat = tensor.reshape(1, -1)
     whole = flat.shape[1] - flat.shape[1] % _CPU_CHUNK
     if whole in (0, flat.shape[1]):

@@ -9,27 +9,23 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _validate
-from rlmetrics._arrays import AnyArray, as_tensor, masked_max
 from rlmetrics._diagnosis.causes.measured import UNFIT, are_unfit
-from rlmetrics._diagnosis.draws import DRAW_SUMS
 from rlmetrics._diagnosis.histograms import JS_BINS
-from rlmetrics._diagnosis.token_facts import TokenFacts
-from rlmetrics._diagnosis.token_sample import SAMPLE_TOKENS, sample_flags
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.masks import has_padding
 from rlmetrics._inputs.slices import Slices, read_labels
 from rlmetrics._inputs.turns import Turns, number_turns
-from rlmetrics._state.fields import LogSum, Lowest, Max, Moments, Sum
+from rlmetrics._state.fields import LogSum, Max, Moments, Sum
 from rlmetrics._state.layout import FieldTotals
 from rlmetrics._state.measurement import DeviceRows, Labels, Measurement
 from rlmetrics._state.table import TableName
+from rlmetrics._tensors import masked_max
 from rlmetrics.metrics._keys import Concern, Values
-from rlmetrics.metrics._mismatch.copies import HASHES
-from rlmetrics.metrics._mismatch.evidence import keep_evidence
-from rlmetrics.metrics._mismatch.excerpts import EXCERPT_TOKENS, EXCERPTS, HEAD
+from rlmetrics.metrics._mismatch.evidence import HASHES, TOKEN_SAMPLE, keep_evidence, sample_flags
 from rlmetrics.metrics._mismatch.inputs import LogprobBatch, read_logprobs
 from rlmetrics.metrics._mismatch.keys import KEYS
 from rlmetrics.metrics._mismatch.sums import (
+    DRAW_SUMS,
     ENTROPY,
     SLICED,
     SUMS,
@@ -37,10 +33,9 @@ from rlmetrics.metrics._mismatch.sums import (
     MismatchSums,
     mismatch_sums,
 )
-from rlmetrics.metrics._mismatch.tiles import Tiles
+from rlmetrics.metrics._mismatch.tokens import Tiles, TokenFacts
 from rlmetrics.metrics._mismatch.top_tokens import TOP_SUMS, top_sums
-from rlmetrics.metrics._mismatch.worst_labels import IDS, label_parts
-from rlmetrics.metrics._mismatch.worst_tokens import COLUMNS, WORST_TOKENS
+from rlmetrics.metrics._mismatch.worst_tokens import EXCERPTS, IDS, WORST_TOKENS, label_parts
 from rlmetrics.metrics._spec import BuiltinSpec, Tables, main_layout, sums
 
 TURNS = "\0turns"  # the axis that the generation mask gives, apart from a user's own "turn"
@@ -61,10 +56,7 @@ class MismatchSpec(BuiltinSpec):
         *(Max("largest_gap"), Max("worst_sample"), Max("largest_lag")),
         Moments("gaps"),
         *(LogSum("sample_ratio"), LogSum("sample_ratio_squared")),
-        Lowest("worst_tokens", (len(COLUMNS), WORST_TOKENS)),
-        Lowest("excerpts", (len(HEAD) + EXCERPT_TOKENS, EXCERPTS)),
-        Lowest("token_sample", (2, SAMPLE_TOKENS)),
-        HASHES,
+        *(WORST_TOKENS, EXCERPTS, TOKEN_SAMPLE, HASHES),
     )
     slice_fields = (*SLICED, *DRAW_SUMS, "lag", "lag_samples", "samples", *ENTROPY)
     keys = KEYS
@@ -172,7 +164,7 @@ class MismatchSpec(BuiltinSpec):
 
     def _turns_part(
         self,
-        found: dict[str, AnyArray],
+        found: dict[str, Tensor],
         added: MismatchSums,
         turns: Turns | None,
         batch: LogprobBatch,
@@ -181,7 +173,7 @@ class MismatchSpec(BuiltinSpec):
         name, layout = TableName(self.name, axis=TURNS), self.slice_layout
         device, keep, lags = batch.samples.device, batch.samples.keep, batch.lags
         if lags is not None:
-            lags = lags._replace(known=lags.known & as_tensor(added.per_sample["selected"] > 0))
+            lags = lags._replace(known=lags.known & (added.per_sample["selected"] > 0))
         if turns is None:
             found = {field: x for field, x in found.items() if field not in ENTROPY}
             if lags is not None:

@@ -6,33 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import (
-    AnyArray,
-    as_array,
-    as_tensor,
-    at_least,
-    at_most,
-    cast,
-    fill,
-    joined,
-    largest_of,
-    log_sum_exp,
-    stacked,
-)
 from rlmetrics._compile import Compiled
-from rlmetrics._diagnosis.draws import DRAW_SUMS, draw_terms
-from rlmetrics._diagnosis.histograms import count_js_bins, js_bin, js_histogram
-from rlmetrics._diagnosis.token_facts import TokenFacts
+from rlmetrics._diagnosis.evidence import LARGEST_WEIGHING_GAP
+from rlmetrics._diagnosis.histograms import count_js_bins, js_histogram
 from rlmetrics._inputs.samples import Samples
-from rlmetrics._tensors import below, outside, sum_by_segment, working_dtype, zero_unless
+from rlmetrics._tensors import below, joined, outside, sum_by_segment, working_dtype, zero_unless
 from rlmetrics.functional._gaps import gap_terms, keep_valid
-from rlmetrics.metrics._mismatch.copies import hash_terms, token_places
-from rlmetrics.metrics._mismatch.tiles import TileBlock, Tiles
+from rlmetrics.metrics._mismatch.tokens import TileBlock, Tiles, TokenFacts
 
 # These terms are also needed per sample or per turn. The others only over all tokens.
 SLICED = ("tokens", "js", "gen_kl", "abs_gap", "doubt")
 _LOCAL = (*SLICED, "mult_error", "selected")
 ENTROPY = ("given_entropy", "entropy_tokens")
+DRAW_SUMS = ("excess", "excess_squared", "entropy")
 _CENTRED = ("pp", "qq", "pq", "dd")
 _GLOBAL = (
     *("sampler_logprob", "weighted_js", "policy_kl", "chi_square", "outside"),
@@ -42,22 +28,22 @@ _GLOBAL = (
 SUMS = (*_LOCAL, *_GLOBAL[:-1], "gap", "p", "q")
 TURN_SLICES = 4  # the last holds all later turns too
 _SMALL_BLOCK, _SMALL_DEVICE_BLOCK = 1 << 13, 1 << 18
+_NO_ENTROPY = 64.0  # more than any vocabulary gives
 
 
 class MismatchSums(NamedTuple):
-    """All values are float64, but for the gaps per tile and the checksums."""
+    """A call's float64 sums under their fields' names, and what the evidence is chosen by."""
 
-    whole: dict[str, AnyArray]
-    per_sample: dict[str, AnyArray]
-    per_turn: dict[str, AnyArray]
-    largest_per_tile: AnyArray
-    checksums: (
-        AnyArray  # [2, samples]: the first chooses the diagnosis's tokens, the second finds copies
-    )
+    whole: dict[str, Tensor]
+    per_sample: dict[str, Tensor]
+    per_turn: dict[str, Tensor]
+    largest_per_tile: Tensor
+    checksums: Tensor  # [2, samples]: one chooses the sample of tokens, the other finds copies
+    places: Tensor  # [rows, length]: the count of a sample's selected tokens up to each slot
 
 
-class _Block(NamedTuple):
-    """What a block of `[tiles, width]` tokens gives.
+class _BlockTerms(NamedTuple):
+    """The terms of a block of `[tiles, width]` tokens, as far as one fused loop can sum them.
 
     A group is a tile when compiled, since a compiled float32 sum adds its terms one after another
     and drifts on long rows. Otherwise it is the whole block. The last four are per tile, or keep
@@ -75,10 +61,11 @@ class _Block(NamedTuple):
     hashes: Tensor | None  # int32, whose sum is exact in any order
 
 
-def _block(
+def _block_terms(
+    selected: Tensor,
+    used: Tensor | None,
     trainer: Tensor,
     sampler: Tensor,
-    selected: Tensor,
     entropy: Tensor | None,
     token_ids: Tensor | None,
     places: Tensor | None,
@@ -88,15 +75,23 @@ def _block(
     per_token: bool,
     with_draws: bool,
 ) -> tuple[Any, ...]:
-    """The one definition of the maths, eager or compiled."""
+    """The one definition of the maths, eager or compiled. It returns `_BlockTerms`' entries.
+
+    `selected` holds only the `used` tiles. Compiled, the others' are read where they lie.
+    """
+    if used is not None:
+        trainer, sampler = trainer.index_select(0, used), sampler.index_select(0, used)
+        entropy, token_ids, places = (
+            None if x is None else x.index_select(0, used) for x in (entropy, token_ids, places)
+        )
     compiled, tiled = torch.compiler.is_compiling(), selected.shape
     entropies, hashes = [], None
     if entropy is not None:
-        known = below(entropy.abs(), math.inf).mul_(selected)
+        known = entropy.abs().lt_(math.inf).mul_(selected)
         entropies = [x if is_packed else x.sum(-1) for x in (zero_unless(known, entropy), known)]
         del known
     if token_ids is not None and places is not None:
-        hashes = hash_terms(token_ids, places, selected)
+        hashes = _hash_terms(token_ids, places, selected)
         hashes = hashes if is_packed else hashes.sum(-1, dtype=torch.int32)
     if not compiled:
         trainer, sampler, selected = (x.reshape(1, -1) for x in (trainer, sampler, selected))
@@ -116,7 +111,7 @@ def _block(
     trainer, sampler, valid = keep_valid(trainer, sampler, selected)
     gap = trainer - sampler
     if entropy is not None and with_draws:
-        draws = draw_terms(trainer.view(tiled), gap.view(tiled), valid.view(tiled), entropy)
+        draws = _draw_terms(trainer.view(tiled), gap.view(tiled), valid.view(tiled), entropy)
         entropies += [x if is_packed else x.sum(-1) for x in draws]
         del draws
     size = gap.abs()
@@ -127,7 +122,7 @@ def _block(
     r, inverse, r_minus_one, gen_kl, policy_kl, js, weighted_js = gap_terms(gap)
     add(weighted_js=weighted_js, policy_kl=policy_kl, chi_square=r_minus_one * r_minus_one)
     del size, policy_kl, weighted_js  # a trainer has no memory to spare
-    add_local(js=js, gen_kl=gen_kl, mult_error=torch.maximum(r, inverse).mul_(valid))
+    add_local(js=js, gen_kl=gen_kl, mult_error=inverse.clamp_(min=r).mul_(valid))
     del inverse
     r.mul_(valid)
     add(ratio=r, ratio_squared=r * r)
@@ -153,7 +148,8 @@ def _block(
     p.addcmul_(valid, means[0, :, None], value=-1)
     q.addcmul_(valid, means[1, :, None], value=-1)
     d = torch.addcmul(gap, valid, means[2, :, None], value=-1)
-    add(pp=p * p, qq=q * q, pq=p * q, dd=d.mul_(d))
+    add(pq=p * q)
+    add(pp=p.mul_(p), qq=q.mul_(q), dd=d.mul_(d))
 
     gaps = gap.view(tiled) if is_packed else gap_sums
     del p, q, d, gap
@@ -171,28 +167,44 @@ def _block(
     )
 
 
-def _block_of(
-    selected: Tensor, used: Tensor | None, *tiles: Any, **options: Any
-) -> tuple[Any, ...]:
-    """Compiled, this reads the used tiles where they lie, and copies none."""
-    trainer, sampler, *hints = (
-        x if x is None or used is None else x.index_select(0, used) for x in tiles
-    )
-    return _block(trainer, sampler, selected, *hints, **options)
+_compiled_block_terms = Compiled(_block_terms)
 
 
-_compiled_block = Compiled(_block_of)
+def _draw_terms(trainer: Tensor, gap: Tensor, valid: Tensor, entropy: Tensor) -> list[Tensor]:
+    """The terms of `DRAW_SUMS`, which show whether tokens come from their reported distribution.
+
+    A token drawn from a distribution has, on average, a log-prob of minus its entropy. Weighting
+    the excess by the ratio turns draws from the sampler into draws from the trainer.
+    """
+    is_known = below(entropy.abs(), _NO_ENTROPY).mul_(valid)
+    entropy = zero_unless(is_known, entropy).clamp_(min=0)
+    excess = gap.clamp(max=LARGEST_WEIGHING_GAP).exp_().mul_(is_known.mul_(trainer + entropy))
+    return [excess, excess * excess, entropy]
 
 
-class _Reduced(NamedTuple):
+def _hash_terms(contents: Tensor, places: Tensor, selected: Tensor) -> Tensor:
+    """Each token's int32 share of a checksum of its sample's contents in their order.
+
+    The contents are the token ids, or without those the bits of the log-probs. Ids are better,
+    since an engine's log-probs may differ between copies. `places` keep padding out of it.
+    """
+    mixed = torch.add(contents.int(), places, alpha=0x3C6EF372)  # all these products wrap
+    mixed *= 0x2C1B3C6D
+    mixed ^= mixed >> 15
+    mixed *= 0x297A2D39
+    mixed *= selected.int()
+    return mixed
+
+
+class _BlockSums(NamedTuple):
     """What is kept of a block. `local` and `checksums` are per tile, or per packed sample."""
 
-    sums: AnyArray
-    largest_gap: AnyArray
-    js_counts: AnyArray
-    per_turn: AnyArray
-    local: AnyArray  # float64 [_LOCAL, the block's entropies and the gap; places]
-    checksums: AnyArray
+    sums: Tensor
+    largest_gap: Tensor
+    js_counts: Tensor
+    per_turn: Tensor | None
+    local: Tensor  # float64 [_LOCAL, the block's entropies and the gap; tiles or samples]
+    checksums: Tensor
 
 
 def mismatch_sums(
@@ -204,78 +216,91 @@ def mismatch_sums(
     with_draws: bool,
     compile: bool,
 ) -> MismatchSums:
-    """Only slices need `with_draws`: the sample of tokens does not know whose they are."""
-    places = token_places(facts.mask, samples)
-    options = {"gap_bounds": gap_bounds, "with_draws": with_draws}
-    reduced = (_reduce(block, facts, places, samples, options, compile) for block in tiles.blocks)
-    sums, largest, js_counts, by_turn, local, checksums = map(list, zip(*reduced, strict=True))
+    """Add up all terms: over the call, per sample and per turn.
+
+    Only slices need `with_draws`, since the sample of tokens does not know whose they are.
+    """
+    places = samples.running_count(facts.mask)
+    per_block = [
+        _sum_block(block, facts, places, samples, gap_bounds, with_draws, compile)
+        for block in tiles.blocks
+    ]
+    local, checksums = [x.local for x in per_block], [x.checksums for x in per_block]
     if samples.segments is None:
         shape = -1, tiles.rows, tiles.per_row
         totals, hashes = (tiles.lay_out(x).reshape(shape).sum(2) for x in (local, checksums))
     else:
-        totals, hashes = _added(local), cast(_added(checksums), "int64")
-    of_entropy = () if facts.entropy is None else (*ENTROPY, *DRAW_SUMS * with_draws)
-    names = *_LOCAL, *of_entropy, "gap"
+        totals, hashes = _added(local), _added(checksums).long()
+    names = list(_LOCAL)
+    if facts.entropy is not None:
+        names += [*ENTROPY, *DRAW_SUMS] if with_draws else ENTROPY
+    names.append("gap")
     per_sample = dict(zip(names, totals, strict=True))
     whole = dict(zip(names, totals.sum(1), strict=True))
-    whole |= _uncentred(cast(joined(sums, -1), "float64"), whole) | _over_samples(per_sample)
-    largest_per_tile = tiles.lay_out(largest)
-    whole["largest_gap"] = largest_of(largest_per_tile)
-    whole["js_histogram"] = js_histogram(_added(js_counts), whole["tokens"])
-    per_turn = {} if facts.turns is None else dict(zip(SLICED, _added(by_turn), strict=True))
-    return MismatchSums(whole, per_sample, per_turn, largest_per_tile, hashes)
+    whole |= _uncentred(joined([x.sums for x in per_block], -1).double(), whole)
+    whole |= _over_samples(per_sample)
+    largest_per_tile = tiles.lay_out([x.largest_gap for x in per_block])
+    whole["largest_gap"] = largest_per_tile.amax()
+    whole["js_histogram"] = js_histogram(_added([x.js_counts for x in per_block]), whole["tokens"])
+    per_turn = {}
+    if by_turn := [x.per_turn for x in per_block if x.per_turn is not None]:
+        per_turn = dict(zip(SLICED, _added(by_turn), strict=True))
+    return MismatchSums(whole, per_sample, per_turn, largest_per_tile, hashes, places)
 
 
-def _reduce(
-    tiles: TileBlock,
+def _sum_block(
+    block: TileBlock,
     facts: TokenFacts,
     places: Tensor,
     samples: Samples,
-    options: dict[str, Any],
+    gap_bounds: tuple[float, float],
+    with_draws: bool,
     compile: bool,
-) -> _Reduced:
+) -> _BlockSums:
     def cut(values: Tensor | None, dtype: torch.dtype) -> Any:
-        return None if values is None else tiles.cut(values).to(dtype)
+        return None if values is None else block.cut(values).to(dtype)
 
     dtype, is_packed = working_dtype(facts.trainer, facts.sampler), samples.segments is not None
-    used = tiles.used
+    used = block.used
     if compile and used is None and facts.mask.is_cpu:  # so that one compilation serves both
-        used = torch.arange(tiles.size, device="cpu")
+        used = torch.arange(block.size, device="cpu")
     # Bytes convert to floats faster than bools, and compiled code reads both slowly.
-    selected = tiles.take(facts.mask.view(torch.uint8))
-    block = _Block(
-        *(_compiled_block if compile else _block_of)(
+    selected = block.take(facts.mask.view(torch.uint8))
+    terms = _BlockTerms._make(
+        (_compiled_block_terms if compile else _block_terms)(
             selected.to(dtype),
             used,
-            *(cut(values, dtype) for values in (facts.trainer, facts.sampler, facts.entropy)),
+            cut(facts.trainer, dtype),
+            cut(facts.sampler, dtype),
+            cut(facts.entropy, dtype),
             cut(facts.token_ids, torch.int64),
-            None if facts.token_ids is None else tiles.cut(places),
+            None if facts.token_ids is None else block.cut(places),
+            gap_bounds=gap_bounds,
             is_packed=is_packed,
             per_token=is_packed or facts.turns is not None,
-            **options,
+            with_draws=with_draws,
         )
     )
-    js_counts, per_turn = count_js_bins(js_bin(block.js)), None
-    terms, bits = block.local, block.magnitudes.view(torch.int32)
-    if (hashes := block.hashes) is None:
-        shares = hash_terms(*map(as_array, (bits, tiles.take(places), selected)))
-        hashes = as_tensor(shares if is_packed else shares.sum(-1, dtype=shares.dtype))
+    js_counts, per_turn = count_js_bins(terms.js), None
+    local, bits = terms.local, terms.magnitudes.view(torch.int32)
+    if (hashes := terms.hashes) is None:
+        hashes = _hash_terms(bits, block.take(places), selected)
+        hashes = hashes if is_packed else hashes.sum(-1, dtype=torch.int32)
     if facts.turns is not None:
-        per_turn = as_array(_sum_by_turn(terms[: len(SLICED)], tiles.take(facts.turns)))
+        per_turn = _sum_by_turn(local[: len(SLICED)], block.take(facts.turns))
     if samples.segments is None:
-        terms = terms if facts.turns is None else terms.sum(-1)
-        narrow = joined([as_array(terms), *(as_array(x)[None] for x in block.entropies)])
-        local = joined([cast(narrow, "float64"), as_array(block.gaps)[None]])
-        checksums = stacked([as_array(x) for x in (bits.sum(-1, dtype=torch.int32), hashes)])
+        local = local if facts.turns is None else local.sum(-1)
+        narrow = joined([local, *(x[None] for x in terms.entropies)])
+        local = torch.cat([narrow.double(), terms.gaps[None]])
+        checksums = torch.stack([bits.sum(-1, dtype=torch.int32), hashes])
     else:
-        others = (x[None] for x in (*block.entropies, block.gaps, bits, hashes))
-        by_sample = sum_by_segment([terms, *others], tiles.take(samples.segments), samples.count)
+        others = (x[None] for x in (*terms.entropies, terms.gaps, bits, hashes))
+        by_sample = sum_by_segment([local, *others], block.take(samples.segments), samples.count)
         local, checksums = by_sample[:-2], by_sample[-2:]
-    small = (as_array(x) for x in (block.sums, block.largest_gap, js_counts))
-    return _Reduced(*small, per_turn, local, checksums)  # type: ignore[call-arg]
+    return _BlockSums(terms.sums, terms.largest_gap, js_counts, per_turn, local, checksums)
 
 
-def _added(per_block: list[AnyArray]) -> AnyArray:
+def _added(per_block: list[Tensor]) -> Tensor:
     return sum(per_block[1:], per_block[0])
 
 
@@ -288,26 +313,26 @@ def _sum_by_turn(terms: Tensor, turns: Tensor) -> Tensor:
     return per_tile.sum(-1, dtype=torch.float64).T
 
 
-def _uncentred(groups: AnyArray, whole: dict[str, AnyArray]) -> dict[str, AnyArray]:
+def _uncentred(groups: Tensor, whole: dict[str, Tensor]) -> dict[str, Tensor]:
     """Name the global sums, and put each group's means back into those that were centred."""
     sums, counts, means, gap_means = groups[:-4], groups[-4], groups[-3:-1], groups[-1]
     weighted = counts * means
-    mean_gap = whole["gap"] / at_least(whole["tokens"], 1)
+    mean_gap = whole["gap"] / whole["tokens"].clamp(min=1)
     between = counts * (gap_means - mean_gap) ** 2
     centred = sums[-len(_CENTRED) :]
-    centred += joined([weighted * means, weighted[:1] * means[1:], between[None]])
-    found = dict(zip((*_GLOBAL, "p", "q"), joined([sums, weighted]).sum(1), strict=True))
-    found["gaps"] = stacked([whole["tokens"], mean_gap, found.pop("dd")])
+    centred += torch.cat([weighted * means, weighted[:1] * means[1:], between[None]])
+    found = dict(zip((*_GLOBAL, "p", "q"), torch.cat([sums, weighted]).sum(1), strict=True))
+    found["gaps"] = torch.stack([whole["tokens"], mean_gap, found.pop("dd")])
     return found
 
 
-def _over_samples(per_sample: dict[str, AnyArray]) -> dict[str, AnyArray]:
-    tokens = per_sample["tokens"]
-    log_ratios = fill(stacked([per_sample["gap"], 2 * per_sample["gap"]]), tokens == 0, -math.inf)
-    ratio, squared = log_sum_exp(log_ratios.T)
+def _over_samples(per_sample: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The fields whose terms are whole samples."""
+    tokens, gap = per_sample["tokens"], per_sample["gap"]
+    ratio, squared = torch.stack([gap, 2 * gap]).masked_fill_(tokens == 0, -math.inf).logsumexp(1)
     return {
-        "worst_sample": largest_of(per_sample["mult_error"] / at_least(tokens, 1)),
-        "compared_samples": at_most(tokens, 1).sum(),
+        "worst_sample": (per_sample["mult_error"] / tokens.clamp(min=1)).amax(),
+        "compared_samples": tokens.clamp(max=1).sum(),
         "sample_ratio": ratio,
         "sample_ratio_squared": squared,
     }

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlmetrics._diagnosis.token_facts import TokenFacts
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._inputs.top_tokens import TopRows
 from rlmetrics._tensors import block_size, blocks
 from rlmetrics.functional._gaps import LOGPROB_CEILING, LOGPROB_FLOOR, gap_terms
+from rlmetrics.metrics._mismatch.tokens import TokenFacts
 
 # Each test of the draws has the times that it came true, their expectation and their variance.
 _DRAWS = tuple(f"top_{t}_{sum}" for t in ("first", "repeat") for sum in ("seen", "due", "variance"))
@@ -116,7 +116,7 @@ def _drawn(
 
 
 class _Earlier:
-    """Looks up whether a token came earlier in its sample, from one sorted key per slot."""
+    """An index of the ids that came earlier in each sample, as one sorted key per slot."""
 
     def __init__(self, token_ids: Tensor, mask: Tensor, samples: Samples) -> None:
         rows, length = mask.shape

@@ -13,7 +13,7 @@ from rlmetrics import _validate
 from rlmetrics._arrays import as_array, masked_max, masked_min, masked_moments, unless
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.slices import Slices
-from rlmetrics._state.fields import ALL_ROWS, Max, Min, Moments, Sum
+from rlmetrics._state.fields import Max, Min, Moments, Sum
 from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._state.sketch import COUNT
@@ -211,7 +211,7 @@ class RewardSpec(BuiltinSpec):
         if group_size is not None:
             rows = (x.reshape(-1, group_size) for x in (scores, valid, verdicts))
             per_group = group_fields(summarise_rows(*rows), self.pass_k, largest=group_size)
-            found["group_means"] = Moments.merge(per_group.pop("group_means"), ALL_ROWS)
+            found["group_means"] = Moments("group_means").merge_calls(per_group.pop("group_means"))
             found |= {name: values.sum(0) for name, values in per_group.items()}
         elif batch.group_ids is None:
             found["ungrouped"] = found["reward"]

@@ -1,15 +1,14 @@
 """The sampled tokens on the host, and the sums that the causes take of any part of them."""
 
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from rlmetrics._diagnosis.gaps import Gaps, gap_table
 from rlmetrics._diagnosis.scores import quantile, shortfall
+from rlmetrics._diagnosis.token_sample import TOKEN_HASHES, SampledTokens
 from rlmetrics._state.fields import Array
 
-TOKEN_HASHES = 0x7FF  # a token's id is known only modulo this
 # Above this probability, rounding the log-prob itself outweighs any error in the logits.
 NEAR_CERTAIN = 0.9
 FEW_CONTEXTS = 6  # pairs of log-probs; two tokens give as many, once they are rounded
@@ -22,21 +21,6 @@ OPTIONAL_INPUTS = {
     "token_ids": "token",
     "cu_seqlens": "follows_in_pack",
 }
-
-
-class SampledTokens(NamedTuple):
-    """The columns of the sample of tokens. Flags are -1, and floats NaN, where not known."""
-
-    sample: Array
-    position: Array  # among its sample's selected tokens
-    turn: Array
-    is_padded: Array
-    follows_in_pack: Array
-    lag: Array
-    sampler: Array
-    gap: Array  # infinite for an invalid token
-    entropy: Array
-    token: Array
 
 
 class Tokens:

@@ -27,7 +27,8 @@ from rlmetrics._diagnosis.evidence import Evidence, SliceSums
 from rlmetrics._diagnosis.result import WorstToken
 from rlmetrics._diagnosis.splits import Split
 from rlmetrics._diagnosis.temperature_fit import Fit, fit
-from rlmetrics._diagnosis.tokens import SampledTokens, Tokens
+from rlmetrics._diagnosis.token_sample import SampledTokens
+from rlmetrics._diagnosis.tokens import Tokens
 from tests.diagnosis.thresholds import FILE, THRESHOLDS, evidence_of, verdict
 from tests.support.thresholds import SIDES, assert_decides, thresholds_of
 

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlmetrics._diagnosis.tokens import TOKEN_HASHES, SampledTokens
+from rlmetrics._diagnosis.token_sample import TOKEN_HASHES, SampledTokens
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._state.fields import Array, Lowest, Tally
 from rlmetrics._state.layout import Layout

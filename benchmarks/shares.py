@@ -11,11 +11,11 @@ from typing import Any
 from unittest import mock
 
 import lightning as L
+from rlmetrics._tracker.recording import Recording
+from rlmetrics._tracker.timed_block import TimedBlock
 
 from benchmarks.measure import show
 from benchmarks.reporting import QUIET
-from rlmetrics._tracker.recording import Recording
-from rlmetrics._tracker.timed_block import TimedBlock
 from rlmetrics.callbacks import RLMetricsCallback
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))

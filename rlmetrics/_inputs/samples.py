@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import masked_moments
 from rlmetrics._devices import move
 from rlmetrics._inputs.convert import to_tensor
 from rlmetrics._inputs.ragged import Ragged
+from rlmetrics._tensors import masked_moments
 
 _EVERYWHERE = slice(None), slice(None)
 
@@ -177,7 +177,8 @@ class Samples:
     def per_sample(self, mask: Tensor) -> Tensor:
         """Count the selected tokens of each sample."""
         if self.segments is None:
-            return mask.count_nonzero(1)
+            narrow = torch.int16 if mask.shape[1] < 1 << 15 else torch.int32  # several times faster
+            return mask.view(torch.uint8).sum(1, dtype=narrow).long()
         counts = torch.zeros(self.count, dtype=torch.int64, device=self.device)
         return counts.scatter_add(0, self.segments[0], mask[0].long())
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _validate
-from rlmetrics._arrays import masked_max, masked_min, masked_moments
 from rlmetrics._devices import move
 from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import By, Data
@@ -19,7 +18,16 @@ from rlmetrics._inputs.rows import to_rows
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
 from rlmetrics._state.fields import Max, Min, Moments
 from rlmetrics._state.measurement import Measurement
-from rlmetrics._tensors import below, block_size, blocks, working_dtype, zero_unless
+from rlmetrics._tensors import (
+    below,
+    block_size,
+    blocks,
+    masked_max,
+    masked_min,
+    masked_moments,
+    working_dtype,
+    zero_unless,
+)
 from rlmetrics.functional._gaps import keep_valid, ratio_and_kl
 from rlmetrics.metrics._keys import BAD_LOGPROB, Key
 from rlmetrics.metrics._limiter import CardinalityLimiter

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import masked_max, masked_min, masked_moments, masked_sum
 from rlmetrics._devices import move
 from rlmetrics._inputs.batch import Batch
 from rlmetrics._inputs.call import Call, entries_of
@@ -22,7 +21,7 @@ from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import DeviceRows, Labels, Measurement
 from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.table import Table, TableName
-from rlmetrics._tensors import is_finite
+from rlmetrics._tensors import is_finite, masked_max, masked_min, masked_moments, masked_sum
 from rlmetrics.metrics._keys import (
     Concern,
     Key,

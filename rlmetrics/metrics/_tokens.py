@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Literal, NamedTuple, get_args
 import torch
 
 from rlmetrics import _validate
-from rlmetrics._arrays import masked_max, masked_min
 from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import By, Data
 from rlmetrics._inputs.lengths import count_lengths, read_lengths
@@ -20,6 +19,7 @@ from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import TableName
+from rlmetrics._tensors import masked_max, masked_min
 from rlmetrics.metrics._keys import Concern, Count, Key, Values, evaluate
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._spec import SKETCH, BuiltinSpec, main_layout, sums

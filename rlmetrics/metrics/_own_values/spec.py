@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _validate
-from rlmetrics._arrays import masked_max, masked_min, masked_moments, masked_sum
 from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import Data, to_tensor
 from rlmetrics._inputs.samples import Samples
@@ -22,7 +21,14 @@ from rlmetrics._state.layout import FieldTotals, Layout
 from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.table import Table, TableName
-from rlmetrics._tensors import block_size, is_finite
+from rlmetrics._tensors import (
+    block_size,
+    is_finite,
+    masked_max,
+    masked_min,
+    masked_moments,
+    masked_sum,
+)
 from rlmetrics.metrics._keys import (
     Amount,
     Concern,

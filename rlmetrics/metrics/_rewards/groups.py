@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlmetrics._arrays import masked_max, masked_min, masked_moments, padded
+from rlmetrics._tensors import masked_max, masked_min, masked_moments, padded
 
 # Up to this k, pass@k is a product of k fractions, which is exact where it can be. Beyond it,
 # log-gamma keeps the memory from growing with k, at an error of about 1e-16 n log n.

@@ -11,13 +11,14 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import callback, recording, reporting, shares, small_calls, steps
+from benchmarks import callback, recording, reporting, shares, small_calls, standalone, steps
 from benchmarks.measure import quieten
 
 
 def benchmarks(device: str) -> dict[str, list[Callable[[], None]]]:
     has_two = device == "cpu" or torch.cuda.device_count() > 1
     return {
+        "standalone": [lambda: standalone.beside_hand_written(device)],
         "mismatch": [lambda: recording.mismatch(device)],
         "masks": [
             lambda: recording.mismatch(device, full=True),
@@ -34,7 +35,7 @@ def benchmarks(device: str) -> dict[str, list[Callable[[], None]]]:
         "step": [lambda: steps.small_step(device)],
         "verl": [steps.verl_adapter] if device == "cpu" else [],
         "slices": [lambda: recording.slices(device)],
-        "report": [lambda: reporting.two_ranks(device)] * has_two,
+        "report": [lambda: reporting.two_ranks(device)] if has_two else [],
         "ranks": [reporting.many_ranks, lambda: reporting.many_ranks(slices=20, own_values=10)],
         "callback": [lambda: callback.per_step(device), lambda: callback.profile(device)],
         "agentic": [lambda: shares.agentic(device)],
@@ -50,7 +51,7 @@ def main() -> None:
     is_tuned = os.environ.get("MALLOC_MMAP_MAX_") == "0"
     print("The allocator", "keeps freed memory." if is_tuned else "has its default settings.")
     quieten()
-    for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
+    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
         name = torch.cuda.get_device_name() if device == "cuda" else platform.machine() + " CPU"
         print(f"\n{name}, torch {torch.__version__}\n\n| Work | Result |\n|---|---|")
         for part in parts:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import rlmetrics
-from benchmarks import peers
+from benchmarks import peers, standalone
 from benchmarks.measure import medians, peak_bytes, quieten
 from benchmarks.recording import VOCABULARY, rollout, torchmetrics_jsd, with_hints
 
@@ -37,7 +37,8 @@ def mismatch(calls: int, rows: int, length: int, device: str, *, packed: bool = 
         for _ in range(calls):
             (both or peers.nemo_metrics)(*sides)
 
-    work = f"{calls} x `record_logprobs` on `[{rows}, {length}]`{', packed' * packed}, and `step`"
+    form = ", packed" if packed else ""
+    work = f"{calls} x `record_logprobs` on `[{rows}, {length}]`{form}, and `step`"
     return compare(work, ours, peer, device)
 
 
@@ -68,6 +69,12 @@ def logits(device: str) -> str:
     return compare(f"`LogitDivergence` on `[256, {VOCABULARY}]`", ours, peer, device)
 
 
+def basic_class(pair: standalone.Pair, device: str) -> str:
+    ours, plain = pair.works(device)
+    work = f"{pair.name}, {standalone.UPDATES} updates, against hand-written"
+    return compare(work, ours, plain, device)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=["cpu", "cuda"])
@@ -78,6 +85,7 @@ def main() -> None:
     shapes = (1, 128, 8192), (1, 512, 8192), (64, 1, 2048)
     rows = [mismatch(*shape, device) for shape in shapes]
     rows += [mismatch(1, 128, 8192, device, packed=True), logits(device), whole_step(device)]
+    rows += [basic_class(pair, device) for pair in standalone.pairs(device)]
     print(f"\n{name}, torch {torch.__version__}\n")
     print("| Work | Ours | Peer | Speed-up |\n|---|---|---|---|")
     print(*rows, sep="\n")

@@ -63,17 +63,21 @@ def on_stream(device: torch.device, stream: Any) -> AbstractContextManager[Any]:
     return nullcontext() if stream is None else getattr(torch, device.type).stream(stream)
 
 
-@contextmanager
-def autocast_off() -> Iterator[None]:
+def autocast_off() -> AbstractContextManager[None]:
     """Turn the calling thread's autocast off, at a fraction of the cost of `torch.autocast`.
 
     Autocast would round products, and it refuses to join tensors of the other half precision.
     """
-    enabled = [kind for kind in _AUTOCAST if torch.is_autocast_enabled(kind)]
+    enabled = list(filter(torch.is_autocast_enabled, _AUTOCAST))
+    return _turned_off(enabled) if enabled else nullcontext()
+
+
+@contextmanager
+def _turned_off(kinds: list[str]) -> Iterator[None]:
     try:
-        for kind in enabled:
+        for kind in kinds:
             torch.set_autocast_enabled(kind, False)
         yield
     finally:
-        for kind in enabled:
+        for kind in kinds:
             torch.set_autocast_enabled(kind, True)

@@ -15,7 +15,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from rlmetrics._compile import never_traced
 from rlmetrics._devices import move, state_device
-from rlmetrics._inputs.bad_values import EXPLANATIONS, RefusedInputError
+from rlmetrics._inputs.bad_values import RefusedInputError
 from rlmetrics._state import collective
 from rlmetrics._state.measurement import Measurement
 from rlmetrics._warnings import WarnOnce
@@ -23,8 +23,11 @@ from rlmetrics.metrics._check_spec import check_spec
 from rlmetrics.metrics._keys import Values
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._spec import BuiltinSpec, MetricSpec
+from rlmetrics.metrics._standalone import checkpoint
 from rlmetrics.metrics._standalone.vector import VectorFormat
 from rlmetrics.metrics._values import MetricValues
+
+_MOST_WAITING = 32  # calls, before they are merged into the vector
 
 
 class StandaloneMetric(collective.HoldsProcessGroup, Metric):
@@ -56,6 +59,9 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
     full_state_update = False
     _other_metrics: tuple[MetricSpec, ...] = ()  # that `update` may record in place of its own
     _former_state_name: str | None = None  # under which earlier releases stored the same state
+    # The state is the vector and the calls since. Merging many calls costs little more than one.
+    _vector: Tensor
+    _waiting: tuple[Measurement, ...]
 
     def __init__(
         self,
@@ -70,11 +76,10 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
             settings += (spec.name, *spec.plain_settings())
         # With the cache, ranks that saw no update would skip the collective that others enter.
         super().__init__(**{"compute_with_cache": False, **kwargs})
-        self._metric, self._format = (
-            metric,
-            VectorFormat(metric, self._other_metrics, CardinalityLimiter(max_slices)),
-        )
-        settings += (max_slices,) * (max_slices != CardinalityLimiter.max_slices)
+        self._metric = metric
+        self._format = VectorFormat(metric, self._other_metrics, CardinalityLimiter(max_slices))
+        if max_slices != CardinalityLimiter.max_slices:
+            settings += (max_slices,)
         self._envelope = collective.Envelope()
         self._warn = WarnOnce()
         self._device = torch.device("cpu") if self._device.type == "meta" else self._device
@@ -84,13 +89,30 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
         self.add_state(self._state_name, self._format.empty(self._device))
         self.reset()
 
+    def __getattr__(self, name: str) -> Any:
+        """torchmetrics and its wrappers read and write the state as an attribute."""
+        if name == self.__dict__.get("_state_name"):
+            return self._state
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == self.__dict__.get("_state_name"):
+            self._set_state(value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets one tensor, since `ddp_spawn` opens a file for each."""
+        self._merge_waiting()
+        return super().__getstate__()
+
     @property
     def _state(self) -> Tensor:
-        state: Tensor = getattr(self, self._state_name)
-        return state
+        self._merge_waiting()
+        return self._vector
 
     def _set_state(self, state: Tensor) -> None:
-        self.__dict__[self._state_name] = state
+        self.__dict__.update(_vector=state, _waiting=())
 
     @property
     def _empty(self) -> Tensor:
@@ -103,17 +125,25 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
         self._record(self._metric, *args, **kwargs)
 
     def _record(self, spec: MetricSpec, /, *args: Any, **kwargs: Any) -> None:
+        if len(self._waiting) >= _MOST_WAITING:
+            self._merge_waiting()
         with spec.plain_torch():
-            measurement = spec.checked_measure(*args, **kwargs)
-            self._absorb(self._format.of_call(_with_known_faults(measurement)))
+            call = spec.checked_measure(*args, **kwargs).screened()
+        self.__dict__["_waiting"] = (*self._waiting, call)
+
+    def _merge_waiting(self) -> None:
+        if self._waiting:
+            self._set_state(self._merged(self._vector, self._format.of_calls(self._waiting)))
 
     def _absorb(self, incoming: Tensor) -> None:
-        state = self._state
-        device = incoming.device if state.device.type == "cpu" else state.device
-        incoming = move(incoming, device)
-        if state is not self._empty:
-            incoming = self._format.merge(move(state, device), incoming)
-        self._set_state(incoming)
+        self._set_state(self._merged(self._state, incoming))
+
+    def _merged(self, state: Tensor, incoming: Tensor) -> Tensor:
+        """Merge two vectors. A state on the CPU follows the data to its device."""
+        device = incoming.device if state.is_cpu else state.device
+        if state is self._empty:
+            return move(incoming, device)
+        return self._format.merge(move(state, device), move(incoming, device))
 
     def _values(self, found: MetricValues) -> Values:
         return found.values()
@@ -167,8 +197,9 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
                 f"`merge_state` needs a {type(self).__name__} with the same settings, or its "
                 f"`metric_state`. It found no state {self._state_name!r} in {other!r}."
             )
-        is_live = isinstance(other, Metric)  # checking would wait for its device
-        self._absorb(state if is_live else self._format.checked(state, self._state_name))
+        if not isinstance(other, Metric):  # checking a live one would wait for its device
+            state = checkpoint.loaded(state, self._state_name, self._format)
+        self._absorb(state)
         self._update_count += other.update_count if isinstance(other, Metric) else 1
         self._computed = None
 
@@ -226,7 +257,7 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
         """A persistent metric's state, in a form that later releases read."""
         destination = super().state_dict(destination, prefix, keep_vars)
         if (name := prefix + self._state_name) in destination:
-            destination[name] = self._format.saved(destination[name])
+            destination[name] = checkpoint.saved(destination[name], self._format)
         return destination
 
     def _load_from_state_dict(
@@ -236,7 +267,7 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
         if self._former_state_name and prefix + self._former_state_name in state_dict:
             state_dict.setdefault(name, state_dict.pop(prefix + self._former_state_name))
         if name in state_dict:
-            state_dict[name] = self._format.checked(state_dict[name], name)
+            state_dict[name] = checkpoint.loaded(state_dict[name], name, self._format)
             self._update_count = max(1, self._update_count)  # torchmetrics does not save it
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
@@ -268,15 +299,6 @@ class ScalarMetric(StandaloneMetric):
     def _as_tensors(self, values: Values, device: torch.device) -> Tensor:
         value = next(iter(values.values()))
         return _scalar(math.nan if value is None else value, device)
-
-
-def _with_known_faults(measurement: Measurement) -> Measurement:
-    """The state counts refused calls under our arguments' names, and others under `values`."""
-    faults = dict(measurement.faults)
-    if unknown := faults.keys() - EXPLANATIONS.keys():
-        found = [faults.pop(name) for name in (*unknown, "values") if name in faults]
-        faults["values"] = torch.stack(found).any()
-    return measurement._replace(faults=faults) if unknown else measurement
 
 
 def _scalar(value: float, device: torch.device) -> Tensor:

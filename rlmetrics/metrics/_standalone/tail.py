@@ -1,7 +1,10 @@
 """Parts whose keys vary, written as float64 so that they can follow a state vector.
 
-Writing waits for no device. Each part is the length of its header, the header as JSON in 32-bit
-words, then its codes and its items if it has them, each in two 32-bit halves, and then its rows.
+Each part is the length of its header, the header as JSON in 32-bit words, then its codes and its
+items if it has them, each in two 32-bit halves, and then its rows.
+
+A snapshot's encoding cannot serve here. It needs the rows on the host, while `Running` and
+`MetricCollection` read the state inside `update`, which must not wait for the device.
 """
 
 import json
@@ -16,6 +19,8 @@ from rlmetrics._state.fields import Array
 from rlmetrics._state.layout import Layout
 from rlmetrics._state.measurement import DeviceRows, Labels
 from rlmetrics._state.table import Table, TableName
+
+LayoutOf = Callable[[TableName], Layout | None]
 
 
 def as_words(text: str) -> Array:
@@ -44,10 +49,8 @@ def write_table(name: TableName, table: Table) -> list[Tensor]:
     return write_part(part, rows.device)
 
 
-def read_parts(
-    tail: Array, layout_of: Callable[[TableName], Layout | None]
-) -> Iterator[DeviceRows]:
-    """Raises `ValueError` or `TypeError` if the numbers are no such parts."""
+def read_parts(tail: Array, layout_of: LayoutOf) -> Iterator[DeviceRows]:
+    """Yield the parts of a tail. Raises `ValueError` or `TypeError` if it is none."""
 
     def take(count: int) -> Array:
         nonlocal tail

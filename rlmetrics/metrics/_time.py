@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlmetrics import _validate
 from rlmetrics._devices import common_device, move
 from rlmetrics._inputs.convert import to_tensor
-from rlmetrics._inputs.samples import is_count
 from rlmetrics._state import collective
 from rlmetrics._state.fields import Ranks, Slowest, SlowestPace, Sum
 from rlmetrics._state.measurement import Measurement
@@ -37,9 +37,12 @@ class StepTimeSpec(BuiltinSpec):
     )
 
     def measure(self, seconds: float | Tensor) -> Measurement:
-        device = common_device([seconds])
-        found, faults = _read_amounts(device, seconds=seconds)
-        pace = torch.stack([found["seconds"], torch.ones_like(found["seconds"])])
+        device, faults = common_device([seconds]), dict[str, Tensor]()
+        amount = _read_amount("seconds", seconds, device, faults)
+        if isinstance(amount, Tensor):
+            pace = torch.stack([amount, torch.ones_like(amount)])
+        else:
+            pace = torch.from_numpy(np.array([amount, 1.0]))
         return Measurement(device, [self._main_part({"seconds_and_steps": pace}, device)], faults)
 
 
@@ -56,30 +59,33 @@ class ThroughputSpec(BuiltinSpec):
     )
 
     def measure(self, num_tokens: int | Tensor, seconds: float | Tensor) -> Measurement:
-        device = common_device([num_tokens, seconds])
-        found, faults = _read_amounts(device, num_tokens=num_tokens, seconds=seconds)
+        device, faults = common_device([num_tokens, seconds]), dict[str, Tensor]()
+        found = {
+            "num_tokens": _read_amount("num_tokens", num_tokens, device, faults, whole=True),
+            "seconds": _read_amount("seconds", seconds, device, faults),
+        }
         return Measurement(device, [self._main_part(found, device)], faults)
 
 
-def _read_amounts(
-    device: torch.device, **amounts: Any
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Read scalars. Those on the host are checked at once, the others on their device."""
-    found, faults = {}, {}
-    for name, value in amounts.items():
+def _read_amount(
+    name: str, value: Any, device: torch.device, faults: dict[str, Tensor], *, whole: bool = False
+) -> float | Tensor:
+    """Read a number from 0 up. One on the host is checked at once, any other adds to `faults`."""
+    amount = value
+    if not isinstance(value, int | float):
         amount = to_tensor(name, value)
         if amount.numel() != 1:
             raise ValueError(f"`{name}` has shape {list(amount.shape)}. Pass a single number.")
-        amount = amount.reshape(())
-        whole = name == "num_tokens"
-        holds = is_count(amount) if whole else (amount >= 0) & (amount < math.inf)
-        if amount.device.type != "cpu":
-            faults[name] = move(~holds, device)
-        elif not holds:
-            kind = "whole" if whole else "finite"
-            raise ValueError(f"`{name}` must be a {kind} number from 0 up, got {value!r}.")
-        found[name] = move(amount, device)
-    return found, faults
+        is_on_host = amount.is_cpu or device.type == "cpu"
+        amount = amount.item() if is_on_host else move(amount.reshape(()), device)
+    holds = (amount >= 0) & (amount % 1 == 0 if whole else amount < math.inf)
+    if isinstance(amount, Tensor):
+        faults[name] = ~holds
+        return amount
+    if not holds:
+        kind = "whole" if whole else "finite"
+        raise ValueError(f"`{name}` must be a {kind} number from 0 up, got {value!r}.")
+    return float(amount)
 
 
 class StepTime(ScalarMetric):

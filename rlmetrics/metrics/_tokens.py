@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from rlmetrics import _validate
-from rlmetrics._arrays import as_array, masked_max, masked_min
+from rlmetrics._devices import move
 from rlmetrics._inputs.convert import By, Data
 from rlmetrics._inputs.lengths import LengthBatch, read_lengths
 from rlmetrics._inputs.slices import Slices
 from rlmetrics._inputs.turns import count_turns
-from rlmetrics._state.fields import Max, Min
+from rlmetrics._state.fields import Array, Max, Min
 from rlmetrics._state.layout import FieldTotals
 from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._state.sketch import COUNT, Sketch
@@ -34,6 +36,28 @@ _OVERLAPS = {
     "prompt_env": "Leave the environment's output out of `prompt_mask`.",
     "generation_env": "Leave the environment's output out of `generation_mask`.",
 }
+_COUNTS = (
+    *("samples", *_PARTS, "truncated", "flagged_samples", "slots", "filled_slots"),
+    *("turns", "samples_with_turns", *_OVERLAPS),
+)
+
+
+class _LengthSketch(Sketch):
+    """A sketch of whole numbers, which finds their buckets by one search."""
+
+    def items(self, values: Tensor) -> Tensor:
+        smallest = move(torch.from_numpy(self._smallest), values.device)
+        return torch.bucketize(values, smallest, right=True)
+
+    @functools.cached_property
+    def _smallest(self) -> Array:
+        """The smallest number in or above each bucket after that of 0."""
+        low, high = np.zeros(self.size - 1, np.int64), np.full(self.size - 1, 2**53)
+        while (high - low > 1).any():
+            middle = (low + high) // 2
+            is_in = super().items(torch.from_numpy(middle)).numpy() >= np.arange(1, self.size)
+            low, high = np.where(is_in, low, middle), np.where(is_in, middle, high)
+        return high
 
 
 def _length_quantile(totals: FieldTotals, percent: int) -> float | None:
@@ -44,14 +68,15 @@ def _length_quantile(totals: FieldTotals, percent: int) -> float | None:
 
 @dataclass(frozen=True)
 class TokenSpec(BuiltinSpec):
+    """The counts of what was generated: samples, tokens, lengths, padding and turns."""
+
     name = "tokens"
     layout = main_layout(
-        *sums("samples", *_PARTS, "truncated", "flagged_samples", "slots", "filled_slots"),
-        *sums("turns", "samples_with_turns", *_OVERLAPS),
+        *sums(*_COUNTS),
         *(Max("longest_prompt"), Max("longest_generation"), Max("most_turns")),
         *(Min("shortest_prompt"), Min("shortest_generation")),
     )
-    sketch: ClassVar[Sketch] = Sketch(whole=True)  # of the generations' lengths
+    sketch: ClassVar[Sketch] = _LengthSketch(whole=True)  # of the generations' lengths
     slice_fields = (
         *("samples", *_PARTS, "truncated", "flagged_samples", "turns", "samples_with_turns"),
     )
@@ -129,35 +154,47 @@ class TokenSpec(BuiltinSpec):
         self, *, truncated: Data | None = None, by: Any = None, **lengths: Any
     ) -> Measurement:
         batch = _read(**lengths)
-        samples, keep = batch.samples, as_array(batch.samples.keep)
-        slices = Slices(by, samples)
-        per_sample = {"samples": keep} | {part: as_array(x) for part, x in batch.lengths.items()}
+        slices = Slices(by, batch.samples)
+        flags = None if truncated is None else batch.samples.flags("truncated", truncated)
+        return self._summed(batch, flags, slices)
 
-        found = {**batch.totals, **batch.overlaps, "samples": batch.num_samples}
-        for part in ("prompt", "generation"):
-            found[f"longest_{part}"] = masked_max(per_sample[part], keep)
-            found[f"shortest_{part}"] = masked_min(per_sample[part], keep)
+    def _summed(self, batch: LengthBatch, truncated: Tensor | None, slices: Slices) -> Measurement:
+        samples, keep = batch.samples, batch.samples.keep
+        per_sample = {"samples": keep, **batch.lengths}
+        totals = {"samples": batch.num_samples, **batch.totals, **batch.overlaps}
         if truncated is not None:
-            per_sample |= {"truncated": as_array(samples.flags("truncated", truncated)) & keep}
-            per_sample["flagged_samples"] = keep
-            found |= {
-                "truncated": per_sample["truncated"].sum(),
-                "flagged_samples": found["samples"],
-            }
+            truncated = truncated & keep
+            per_sample |= {"truncated": truncated, "flagged_samples": keep}
+            totals |= {"truncated": truncated.sum(), "flagged_samples": batch.num_samples}
         if batch.generation_mask is not None:
-            turns = as_array(count_turns(batch.generation_mask, samples))
+            turns = count_turns(batch.generation_mask, samples)
             per_sample |= {"turns": turns, "samples_with_turns": keep}
-            found |= {"turns": turns.sum(), "samples_with_turns": found["samples"]}
-            found["most_turns"] = masked_max(turns, keep)
+            totals |= {"turns": turns.sum(), "samples_with_turns": batch.num_samples}
         if batch.slots is not None and batch.filled_slots is not None:
-            found["slots"], found["filled_slots"] = batch.slots, batch.filled_slots
-        buckets = self.sketch.counts(batch.lengths["generation"], samples.keep)
+            totals |= {"slots": batch.slots, "filled_slots": batch.filled_slots}
+        buckets = self.sketch.counts(batch.lengths["generation"], keep)
         parts = [
-            self._main_part(found, samples.device),
+            DeviceRows(self.main_table, self.layout, self._main_row(totals, per_sample)[None]),
             DeviceRows(TableName(self.name, SKETCH), COUNT, buckets),
-            *(self._slice_parts(slices, per_sample) if slices else ()),
         ]
+        if slices:
+            parts += self._slice_parts(slices, per_sample)
         return Measurement(samples.device, parts, samples.faults)
+
+    def _main_row(self, totals: dict[str, Tensor], per_sample: dict[str, Tensor]) -> Tensor:
+        """The main fields. Where `Layout.pack` converts each, this converts all by one operator."""
+        keep, prompt, generation = (per_sample[n] for n in ("samples", "prompt", "generation"))
+        zero, one = torch.arange(2, device=keep.device).unbind()
+        counts = torch.stack([one, *(totals.get(name, zero) for name in _COUNTS)]).double()
+        extremes = self.layout.empty(keep.device)[len(counts) :]
+        if len(keep):
+            # They are in the order of the fields, and a minimum is stored negated.
+            turns = per_sample.get("turns", prompt)
+            candidates = torch.stack([prompt, generation, turns, -prompt, -generation])
+            extremes = candidates.where(keep, extremes[:, None]).amax(1)
+            if "turns" not in per_sample:
+                extremes[2].fill_(Max.empty)
+        return torch.cat([counts, extremes])
 
     def concerns(self, totals: FieldTotals, values: Values) -> Iterator[Concern]:
         for pair, remedy in _OVERLAPS.items():
@@ -196,7 +233,10 @@ class TrainedSpec(BuiltinSpec):
         self, *, truncated: Data | None = None, by: Any = None, **lengths: Any
     ) -> Measurement:
         batch = _read(**lengths)
-        samples, slices = batch.samples, Slices(by, batch.samples)
+        return self._summed(batch, Slices(by, batch.samples))
+
+    def _summed(self, batch: LengthBatch, slices: Slices) -> Measurement:
+        samples = batch.samples
         tokens = functools.reduce(torch.add, batch.lengths.values())
         found = {"samples": batch.num_samples, "tokens": tokens.sum()}
         parts = [self._main_part(found, samples.device)]

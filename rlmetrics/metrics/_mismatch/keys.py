@@ -5,8 +5,23 @@ import math
 from rlmetrics._diagnosis.causes.measured import are_unfit
 from rlmetrics._diagnosis.histograms import js_of_worst
 from rlmetrics._state.layout import FieldTotals
-from rlmetrics.metrics._keys import Count, Key
-from rlmetrics.metrics._mismatch.js_spec import INVALID_LOGPROBS, JS_BOUNDED, JS_ERROR
+from rlmetrics.metrics._keys import BAD_LOGPROB, Count, Key
+
+# `JSDivergence` has the same fields, and these keys too.
+JS_ERROR = Key(
+    "js_divergence_error", "`log cosh(d/2)`", lambda t: t["js"] / t["tokens"], per_slice=True
+)
+JS_BOUNDED = Key(
+    "js_divergence_bounded",
+    "`sum(w g) / sum(w)`, with `w = (1 + r)/2` and `g = (d/2) tanh(d/2) - log cosh(d/2)`",
+    lambda t: min(t["weighted_js"] / ((t["tokens"] + t["ratio"]) / 2), math.log(2)),
+)
+INVALID_LOGPROBS = Key(
+    "invalid_logprob_tokens",
+    "invalid tokens under the mask",
+    lambda t: int(t["selected"] - t["tokens"]),
+    why_invalid=f"tokens have {BAD_LOGPROB}",
+)
 
 
 def _gen_kl(totals: FieldTotals) -> float:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from rlmetrics import _validate
 from rlmetrics._devices import move
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import By, Data
-from rlmetrics._inputs.lengths import LengthBatch, read_lengths
-from rlmetrics._inputs.slices import Slices
+from rlmetrics._inputs.lengths import count_lengths, read_lengths
 from rlmetrics._inputs.turns import count_turns
 from rlmetrics._state.fields import Array, Max, Min
 from rlmetrics._state.layout import FieldTotals
@@ -150,20 +150,16 @@ class TokenSpec(BuiltinSpec):
         Key("max_turns", "most turns in a sample", lambda t: int(t["most_turns"])),
     )
 
-    def measure(
-        self, *, truncated: Data | None = None, by: Any = None, **lengths: Any
-    ) -> Measurement:
-        batch = _read(**lengths)
-        slices = Slices(by, batch.samples)
-        flags = None if truncated is None else batch.samples.flags("truncated", truncated)
-        return self._summed(batch, flags, slices)
+    def measure(self, **arguments: Any) -> Call:
+        return _read(**arguments)
 
-    def _summed(self, batch: LengthBatch, truncated: Tensor | None, slices: Slices) -> Measurement:
+    def summarise(self, call: Call) -> Measurement:
+        batch, slices = count_lengths(call), call.slices
         samples, keep = batch.samples, batch.samples.keep
         per_sample = {"samples": keep, **batch.lengths}
         totals = {"samples": batch.num_samples, **batch.totals, **batch.overlaps}
-        if truncated is not None:
-            truncated = truncated & keep
+        if batch.truncated is not None:
+            truncated = batch.truncated & keep
             per_sample |= {"truncated": truncated, "flagged_samples": keep}
             totals |= {"truncated": truncated.sum(), "flagged_samples": batch.num_samples}
         if batch.generation_mask is not None:
@@ -229,14 +225,12 @@ class TrainedSpec(BuiltinSpec):
         ),
     )
 
-    def measure(
-        self, *, truncated: Data | None = None, by: Any = None, **lengths: Any
-    ) -> Measurement:
-        batch = _read(**lengths)
-        return self._summed(batch, Slices(by, batch.samples))
+    def measure(self, **arguments: Any) -> Call:
+        return _read(**arguments)
 
-    def _summed(self, batch: LengthBatch, slices: Slices) -> Measurement:
-        samples = batch.samples
+    def summarise(self, call: Call) -> Measurement:
+        batch = count_lengths(call)
+        samples, slices = batch.samples, call.slices
         tokens = functools.reduce(torch.add, batch.lengths.values())
         found = {"samples": batch.num_samples, "tokens": tokens.sum()}
         parts = [self._main_part(found, samples.device)]
@@ -275,14 +269,16 @@ def _read(
     env_lengths: Data | None = None,
     sample_mask: Data | None = None,
     cu_seqlens: Data | None = None,
-) -> LengthBatch:
+    truncated: Data | None = None,
+    by: By | None = None,
+) -> Call:
     parts = {
         "prompt": (prompt_mask, prompt_lengths),
         "generation": (generation_mask, generation_lengths),
     }
     if env_mask is not None or env_lengths is not None:
         parts["env"] = (env_mask, env_lengths)
-    return read_lengths(parts, sample_mask, cu_seqlens)
+    return read_lengths(parts, truncated, sample_mask, cu_seqlens).read_by(by)
 
 
 class TokenTotals(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rlmetrics import _validate
+from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
 from rlmetrics._state.measurement import Measurement
@@ -46,11 +47,12 @@ class JSSpec(BuiltinSpec):
         *,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
-    ) -> Measurement:
+    ) -> Call:
         logprobs = {"trainer_logprobs": trainer_logprobs, "sampler_logprobs": sampler_logprobs}
-        return self._summed(read_tokens(logprobs, mask, sample_mask, cu_seqlens))
+        return read_tokens(logprobs, mask, sample_mask, cu_seqlens)
 
-    def _summed(self, batch: TokenBatch) -> Measurement:
+    def summarise(self, call: Call) -> Measurement:
+        batch = TokenBatch.of(call)
         (trainer, sampler), device = batch.values.values(), batch.samples.device
         dtype = working_dtype(trainer, sampler)
         names, terms_of = _ESTIMATORS[self.estimator]

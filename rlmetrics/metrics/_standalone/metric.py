@@ -128,7 +128,7 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
         if len(self._waiting) >= _MOST_WAITING:
             self._merge_waiting()
         with spec.plain_torch():
-            call = spec.checked_measure(*args, **kwargs).screened()
+            call = spec.measurement_of(spec.checked_measure(*args, **kwargs)).screened()
         self.__dict__["_waiting"] = (*self._waiting, call)
 
     def _merge_waiting(self) -> None:

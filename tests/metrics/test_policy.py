@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlmetrics import PolicyStats
+from rlmetrics import PolicyStats, RLTracker
 from tests.support.data import arguments, assert_same, computed, numbers, rollout, take
 
 
@@ -76,3 +76,26 @@ def test_a_batch_of_several_blocks():
     for rows in torch.arange(40).split(10):
         by_rows.update(**arguments("policy", take(batch, rows)))
     assert_same(computed(PolicyStats(), **arguments("policy", batch)), numbers(by_rows.compute()))
+
+
+def test_the_entropy_comes_from_the_trainers_unless_the_policy_has_one():
+    tracker, logprobs = RLTracker(prefix=""), -torch.rand(2, 2)
+    given = {"trainer_entropy": [[1.0, math.nan], [2.0, 6.0]], "by": {"env": ["a", "b"]}}
+    tracker.record_logprobs(logprobs, logprobs, **given)
+    assert tracker.step().items() >= {"entropy": 3, "by_env/b/entropy": 4}.items()
+    tracker.record_logprobs(logprobs, logprobs, **given)
+    tracker.record_policy(entropy=[[0.5]])
+    assert tracker.step()["entropy"] == 0.5
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_gspo_clips_whole_samples(packed):
+    gaps = torch.tensor([[0.4, -0.4, 0.4, -0.4], [0.4, -0.4, 0.01, 0], [0.4, -0.4, 0, -0.01]])
+    given = {"logprobs": gaps - 1, "old_logprobs": -torch.ones(3, 4)}
+    if packed:
+        given = {name: x.flatten() for name, x in given.items()} | {"cu_seqlens": [0, 4, 8, 12]}
+    found = computed(PolicyStats(3e-4, 4e-4, clip_level="sequence"), **given, advantages=[1.0] * 3)
+    assert (found["clip_fraction_high"], found["clip_fraction_low"]) == (1 / 3, 0)
+    assert (
+        computed(PolicyStats(3e-4, 4e-4), **given, advantages=[1.0] * 3)["clip_fraction"] == 5 / 12
+    )

@@ -16,7 +16,7 @@ from rlmetrics._devices import common_device, move
 from rlmetrics._inputs.convert import to_tensor
 from rlmetrics._state import collective
 from rlmetrics._state.fields import Ranks, Slowest, SlowestPace, Sum
-from rlmetrics._state.measurement import Measurement
+from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._timing.stopwatch import Stopwatch
 from rlmetrics.metrics._keys import Key, Values, ratio
 from rlmetrics.metrics._spec import BuiltinSpec, main_layout
@@ -26,6 +26,8 @@ from rlmetrics.metrics._values import MetricValues
 
 @dataclass(frozen=True)
 class StepTimeSpec(BuiltinSpec):
+    """The definition of `StepTime`."""
+
     name = "step_time"
     layout = main_layout(SlowestPace("seconds_and_steps", (2,)))
     keys = (
@@ -38,16 +40,14 @@ class StepTimeSpec(BuiltinSpec):
 
     def measure(self, seconds: float | Tensor) -> Measurement:
         device, faults = common_device([seconds]), dict[str, Tensor]()
-        amount = _read_amount("seconds", seconds, device, faults)
-        if isinstance(amount, Tensor):
-            pace = torch.stack([amount, torch.ones_like(amount)])
-        else:
-            pace = torch.from_numpy(np.array([amount, 1.0]))
-        return Measurement(device, [self._main_part({"seconds_and_steps": pace}, device)], faults)
+        seconds = _read_amount("seconds", seconds, device, faults)
+        return _one_row(self, [seconds, 1.0], device, faults)
 
 
 @dataclass(frozen=True)
 class ThroughputSpec(BuiltinSpec):
+    """The definition of `Throughput`."""
+
     name = "throughput"
     layout = main_layout(Sum("num_tokens"), Slowest("seconds"), Ranks("ranks"))
     keys = (
@@ -60,11 +60,30 @@ class ThroughputSpec(BuiltinSpec):
 
     def measure(self, num_tokens: int | Tensor, seconds: float | Tensor) -> Measurement:
         device, faults = common_device([num_tokens, seconds]), dict[str, Tensor]()
-        found = {
-            "num_tokens": _read_amount("num_tokens", num_tokens, device, faults, whole=True),
-            "seconds": _read_amount("seconds", seconds, device, faults),
-        }
-        return Measurement(device, [self._main_part(found, device)], faults)
+        tokens = _read_amount("num_tokens", num_tokens, device, faults, whole=True)
+        seconds = _read_amount("seconds", seconds, device, faults)
+        return _one_row(self, [tokens, seconds, 1.0], device, faults)
+
+
+def _one_row(
+    spec: BuiltinSpec,
+    entries: list[float | Tensor],
+    device: torch.device,
+    faults: dict[str, Tensor],
+) -> Measurement:
+    """Measure one call, whose `entries` are in the order of the fields."""
+    entries = [1.0, *entries]  # the count of calls comes first
+    if device.type == "cpu":
+        rows = torch.from_numpy(np.array([entries]))
+    else:
+        scalars = [
+            x.double()
+            if isinstance(x, Tensor)
+            else torch.full((), x, dtype=torch.float64, device=device)
+            for x in entries
+        ]
+        rows = torch.stack(scalars)[None]
+    return Measurement(device, [DeviceRows(spec.main_table, spec.layout, rows)], faults)
 
 
 def _read_amount(

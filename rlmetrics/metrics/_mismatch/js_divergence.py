@@ -86,9 +86,8 @@ def _logcosh_terms(gap: Tensor) -> tuple[Tensor, ...]:
 def _bounded_terms(gap: Tensor) -> tuple[Tensor, ...]:
     """`w g` of `JS_BOUNDED`, by way of `(1 + r) tanh(d/2) = r - 1`, and `r`."""
     d = gap.clamp(-GAP_LIMIT, GAP_LIMIT)
-    ratio = d.exp()
-    weighted = d.expm1().mul_(d).addcmul_(ratio + 1, _twice_log_cosh(d / 2), value=-1)
-    return weighted.mul_(1 / 4), ratio
+    ratio, twice = d.exp(), _twice_log_cosh(d / 2)
+    return twice.addcmul_(twice, ratio).addcmul_(d, d.expm1(), value=-1).mul_(-1 / 4), ratio
 
 
 _ESTIMATORS = {

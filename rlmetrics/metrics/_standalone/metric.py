@@ -17,7 +17,6 @@ from rlmetrics._compile import never_traced
 from rlmetrics._devices import move, state_device
 from rlmetrics._inputs.bad_values import RefusedInputError
 from rlmetrics._state import collective
-from rlmetrics._state.measurement import Measurement
 from rlmetrics._warnings import WarnOnce
 from rlmetrics.metrics._check_spec import check_spec
 from rlmetrics.metrics._keys import Values
@@ -25,9 +24,8 @@ from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._spec import BuiltinSpec, MetricSpec
 from rlmetrics.metrics._standalone import checkpoint
 from rlmetrics.metrics._standalone.vector import VectorFormat
+from rlmetrics.metrics._standalone.waiting import MOST_WAITING, Waiting, measured, set_aside
 from rlmetrics.metrics._values import MetricValues
-
-_MOST_WAITING = 32  # calls, before they are merged into the vector
 
 
 class StandaloneMetric(collective.HoldsProcessGroup, Metric):
@@ -59,9 +57,9 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
     full_state_update = False
     _other_metrics: tuple[MetricSpec, ...] = ()  # that `update` may record in place of its own
     _former_state_name: str | None = None  # under which earlier releases stored the same state
-    # The state is the vector and the calls since. Merging many calls costs little more than one.
+    # The state is the vector and the calls that have come since.
     _vector: Tensor
-    _waiting: tuple[Measurement, ...]
+    _waiting: tuple[Waiting, ...]
 
     def __init__(
         self,
@@ -125,15 +123,16 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
         self._record(self._metric, *args, **kwargs)
 
     def _record(self, spec: MetricSpec, /, *args: Any, **kwargs: Any) -> None:
-        if len(self._waiting) >= _MOST_WAITING:
+        if len(self._waiting) >= MOST_WAITING:
             self._merge_waiting()
         with spec.plain_torch():
-            call = spec.measurement_of(spec.checked_measure(*args, **kwargs)).screened()
+            call = set_aside(spec, spec.checked_measure(*args, **kwargs))
         self.__dict__["_waiting"] = (*self._waiting, call)
 
     def _merge_waiting(self) -> None:
         if self._waiting:
-            self._set_state(self._merged(self._vector, self._format.of_calls(self._waiting)))
+            incoming = self._format.of_calls(measured(self._waiting))
+            self._set_state(self._merged(self._vector, incoming))
 
     def _absorb(self, incoming: Tensor) -> None:
         self._set_state(self._merged(self._state, incoming))

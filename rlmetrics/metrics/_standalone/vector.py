@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlmetrics._devices import move
+from rlmetrics._devices import common_device, move
 from rlmetrics._inputs.bad_values import EXPLANATIONS, RefusedInputError, explain
 from rlmetrics._state.fields import Array
 from rlmetrics._state.layout import Layout
@@ -79,8 +79,9 @@ class VectorFormat:
     def of_calls(self, calls: Sequence[Measurement]) -> Tensor:
         """Merge screened calls into a vector, with a few operators for all of them."""
         parts = [part for call in calls for part in call.parts]
-        devices = [*(part.device for part in parts), *(call.device for call in calls)]
-        device = next((device for device in devices if device.type != "cpu"), devices[0])
+        faults = [entry for call in calls for entry in call.faults.items()]
+        tensors = [x for part in parts for x in (part.rows, part.labels.codes, part.items)]
+        device = common_device([*tensors, *(fault for _, fault in faults)])
         vector, spans, main_table = self.empty(device), self.spans, self.metric.main_table
         mains, dense, tail = [], defaultdict(list), []
         for part in parts:
@@ -96,13 +97,13 @@ class VectorFormat:
             vector[spans.main] = self.metric.layout.merge(torch.cat(mains))
         for (name, size), tables in dense.items():
             vector[spans.dense[name]][:size].add_(torch.stack(tables).sum(0).flatten())
-        faults = defaultdict(list)
-        for call in calls:
-            for argument, fault in call.faults.items():
-                # The arguments of a user's metric have no slots of their own.
-                faults[SLOT_OF.get(argument, SLOT_OF["values"])].append(move(fault, device))
-        for slot, found in faults.items():
-            vector[spans.faults][slot] = torch.stack(found).sum()
+        by_slot = defaultdict(list)
+        for argument, fault in faults:
+            # The arguments of a user's metric have no slots of their own.
+            slot = SLOT_OF.get(argument, SLOT_OF["values"])
+            by_slot[slot].append(move(fault, device).reshape(-1))
+        for slot, found in by_slot.items():
+            vector[spans.faults][slot] = torch.cat(found).sum()
         return torch.cat([vector, *tail]) if tail else vector
 
     def merge(self, first: Tensor, second: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from rlmetrics._compile import never_traced
-from rlmetrics._devices import move, state_device
+from rlmetrics._devices import autocast_off, move, state_device
 from rlmetrics._inputs.bad_values import RefusedInputError
 from rlmetrics._state import collective
 from rlmetrics._warnings import WarnOnce
@@ -125,14 +125,15 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
     def _record(self, spec: MetricSpec, /, *args: Any, **kwargs: Any) -> None:
         if len(self._waiting) >= MOST_WAITING:
             self._merge_waiting()
-        with spec.plain_torch():
+        with spec.without_autograd(), autocast_off():
             call = set_aside(spec, spec.checked_measure(*args, **kwargs))
         self.__dict__["_waiting"] = (*self._waiting, call)
 
     def _merge_waiting(self) -> None:
         if self._waiting:
-            incoming = self._format.of_calls(measured(self._waiting))
-            self._set_state(self._merged(self._vector, incoming))
+            with self._metric.without_autograd(), autocast_off():
+                incoming = self._format.of_calls(measured(self._waiting))
+                self._set_state(self._merged(self._vector, incoming))
 
     def _absorb(self, incoming: Tensor) -> None:
         self._set_state(self._merged(self._state, incoming))

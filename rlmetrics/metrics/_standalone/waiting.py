@@ -44,8 +44,7 @@ def measured(waiting: Iterable[Waiting]) -> list[Measurement]:
         else:
             measurements.append(each)
     for alike in by_kind.values():
-        spec, calls = alike[0].spec, [each.call for each in alike]
-        with spec.plain_torch():
-            call = calls[0] if len(calls) == 1 else join(calls)
-            measurements.append(spec.summarise(call).screened())
+        calls = [each.call for each in alike]
+        call = calls[0] if len(calls) == 1 else join(calls)
+        measurements.append(alike[0].spec.summarise(call).screened())
     return measurements

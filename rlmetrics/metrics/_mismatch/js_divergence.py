@@ -44,7 +44,6 @@ class JSSpec(BuiltinSpec):
         trainer_logprobs: Data,
         sampler_logprobs: Data,
         mask: Data | None = None,
-        *,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
     ) -> Call:
@@ -132,10 +131,6 @@ class JSDivergence(ScalarMetric):
         cu_seqlens: Data | None = None,
     ) -> None:
         """Add the `[batch, length]` log-probs that `mask` selects."""
-        super().update(
-            trainer_logprobs=trainer_logprobs,
-            sampler_logprobs=sampler_logprobs,
-            mask=mask,
-            sample_mask=sample_mask,
-            cu_seqlens=cu_seqlens,
+        self._record(
+            self._metric, trainer_logprobs, sampler_logprobs, mask, sample_mask, cu_seqlens
         )

@@ -101,3 +101,21 @@ def test_a_collection_shares_every_update_between_equal_metrics():
 def test_a_pickle_does_not_grow_with_the_updates():
     one, many = (fed(JSDivergence(), [logprobs(8, 256)] * count) for count in (1, 20))
     assert len(pickle.dumps(many)) < len(pickle.dumps(one)) + 100
+
+
+def test_updates_inside_a_compiled_module_all_count():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.divergence = JSDivergence()
+
+        def forward(self, sampler):
+            self.divergence.update(2 * sampler, sampler)
+            return sampler + 1
+
+    model, batches = Model(), -torch.rand(40, 2, 3)
+    compiled = torch.compile(model, backend="eager")
+    for batch in batches:
+        compiled(batch)
+    expected = (batches.double() / 2).cosh().log().mean()
+    assert float(model.divergence.compute()) == pytest.approx(float(expected), rel=1e-6)

@@ -129,6 +129,7 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
             call = set_aside(spec, spec.checked_measure(*args, **kwargs))
         self.__dict__["_waiting"] = (*self._waiting, call)
 
+    @never_traced
     def _merge_waiting(self) -> None:
         if self._waiting:
             with self._metric.without_autograd(), autocast_off():

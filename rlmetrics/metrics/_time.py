@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlmetrics import _validate
 from rlmetrics._devices import common_device, move
 from rlmetrics._inputs.convert import to_tensor
-from rlmetrics._inputs.samples import is_count
 from rlmetrics._state import collective
 from rlmetrics._state.fields import Ranks, Slowest, SlowestPace, Sum
-from rlmetrics._state.measurement import Measurement
+from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._timing.stopwatch import Stopwatch
 from rlmetrics.metrics._keys import Key, Values, ratio
 from rlmetrics.metrics._spec import BuiltinSpec, main_layout
@@ -26,6 +26,8 @@ from rlmetrics.metrics._values import MetricValues
 
 @dataclass(frozen=True)
 class StepTimeSpec(BuiltinSpec):
+    """The definition of `StepTime`."""
+
     name = "step_time"
     layout = main_layout(SlowestPace("seconds_and_steps", (2,)))
     keys = (
@@ -37,14 +39,15 @@ class StepTimeSpec(BuiltinSpec):
     )
 
     def measure(self, seconds: float | Tensor) -> Measurement:
-        device = common_device([seconds])
-        found, faults = _read_amounts(device, seconds=seconds)
-        pace = torch.stack([found["seconds"], torch.ones_like(found["seconds"])])
-        return Measurement(device, [self._main_part({"seconds_and_steps": pace}, device)], faults)
+        device, faults = common_device([seconds]), dict[str, Tensor]()
+        seconds = _read_amount("seconds", seconds, device, faults)
+        return _one_row(self, [seconds, 1.0], device, faults)
 
 
 @dataclass(frozen=True)
 class ThroughputSpec(BuiltinSpec):
+    """The definition of `Throughput`."""
+
     name = "throughput"
     layout = main_layout(Sum("num_tokens"), Slowest("seconds"), Ranks("ranks"))
     keys = (
@@ -56,30 +59,52 @@ class ThroughputSpec(BuiltinSpec):
     )
 
     def measure(self, num_tokens: int | Tensor, seconds: float | Tensor) -> Measurement:
-        device = common_device([num_tokens, seconds])
-        found, faults = _read_amounts(device, num_tokens=num_tokens, seconds=seconds)
-        return Measurement(device, [self._main_part(found, device)], faults)
+        device, faults = common_device([num_tokens, seconds]), dict[str, Tensor]()
+        tokens = _read_amount("num_tokens", num_tokens, device, faults, whole=True)
+        seconds = _read_amount("seconds", seconds, device, faults)
+        return _one_row(self, [tokens, seconds, 1.0], device, faults)
 
 
-def _read_amounts(
-    device: torch.device, **amounts: Any
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Read scalars. Those on the host are checked at once, the others on their device."""
-    found, faults = {}, {}
-    for name, value in amounts.items():
+def _one_row(
+    spec: BuiltinSpec,
+    entries: list[float | Tensor],
+    device: torch.device,
+    faults: dict[str, Tensor],
+) -> Measurement:
+    """Measure one call, whose `entries` are in the order of the fields."""
+    entries = [1.0, *entries]  # the count of calls comes first
+    if device.type == "cpu":
+        rows = torch.from_numpy(np.array([entries]))
+    else:
+        scalars = [
+            x.double()
+            if isinstance(x, Tensor)
+            else torch.full((), x, dtype=torch.float64, device=device)
+            for x in entries
+        ]
+        rows = torch.stack(scalars)[None]
+    return Measurement(device, [DeviceRows(spec.main_table, spec.layout, rows)], faults)
+
+
+def _read_amount(
+    name: str, value: Any, device: torch.device, faults: dict[str, Tensor], *, whole: bool = False
+) -> float | Tensor:
+    """Read a number from 0 up. One on the host is checked at once, any other adds to `faults`."""
+    amount = value
+    if not isinstance(value, int | float):
         amount = to_tensor(name, value)
         if amount.numel() != 1:
             raise ValueError(f"`{name}` has shape {list(amount.shape)}. Pass a single number.")
-        amount = amount.reshape(())
-        whole = name == "num_tokens"
-        holds = is_count(amount) if whole else (amount >= 0) & (amount < math.inf)
-        if amount.device.type != "cpu":
-            faults[name] = move(~holds, device)
-        elif not holds:
-            kind = "whole" if whole else "finite"
-            raise ValueError(f"`{name}` must be a {kind} number from 0 up, got {value!r}.")
-        found[name] = move(amount, device)
-    return found, faults
+        is_on_host = amount.is_cpu or device.type == "cpu"
+        amount = amount.item() if is_on_host else move(amount.reshape(()), device)
+    holds = (amount >= 0) & (amount % 1 == 0 if whole else amount < math.inf)
+    if isinstance(amount, Tensor):
+        faults[name] = ~holds
+        return amount
+    if not holds:
+        kind = "whole" if whole else "finite"
+        raise ValueError(f"`{name}` must be a {kind} number from 0 up, got {value!r}.")
+    return float(amount)
 
 
 class StepTime(ScalarMetric):

@@ -137,7 +137,7 @@ def test_a_large_batch_takes_little_memory_and_no_more_when_it_grows():
 
 def evidence(tracker):
     """What the diagnosis keeps, without the tags that tell calls apart."""
-    totals = tracker._run.last.evidence.totals
+    totals = tracker._progress.last.evidence.totals
     kept = {name: totals[name][1:].tolist() for name in ("worst_tokens", "excerpts")}
     return kept | {name: totals[name].tolist() for name in ("token_sample", "js_histogram")}
 

@@ -123,7 +123,7 @@ def replay(calls, **settings):
             elif isinstance(value, list):
                 value.clear()
     logs, diagnosis = without_times(tracker.step()), tracker.diagnose()
-    evidence = tracker._run.last.evidence
+    evidence = tracker._progress.last.evidence
     return (
         logs,
         diagnosis.worst,
@@ -208,7 +208,7 @@ def test_joining_never_waits_and_takes_few_operator_calls(packed):
     with NoBlockingCopies(), Operators() as operators:
         for call in calls:
             tracker.record_logprobs(**call)
-        tracker._run.training.flush()
+        tracker._training.flush()
     assert operators.calls < 60 * len(calls)  # views count here; a call on its own takes over 400
     with pytest.raises((NotImplementedError, RuntimeError), match="meta"):
         tracker.step()
@@ -233,7 +233,7 @@ def test_held_calls_are_bounded_and_reach_copies_and_snapshots():
     for _ in range(300):
         tracker.record_logprobs(row, row)
         tracker.record("x", 1, stats=("count",))
-    batches = tracker._run.training._held._backlogs.values()
+    batches = tracker._training._held._backlogs.values()
     assert 0 < max(batch.samples * batch.width for batch in batches) <= 1 << 19
     merger = RLTracker()
     for other in (copy.deepcopy(tracker), pickle.loads(pickle.dumps(tracker)), merger):

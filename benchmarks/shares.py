@@ -11,11 +11,11 @@ from typing import Any
 from unittest import mock
 
 import lightning as L
-from rlmetrics._tracker.recording import Recording
-from rlmetrics._tracker.timed_block import TimedBlock
 
 from benchmarks.measure import show
 from benchmarks.reporting import QUIET
+from rlmetrics import RLTracker
+from rlmetrics._timing.timed_block import TimedBlock
 from rlmetrics.callbacks import RLMetricsCallback
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -40,7 +40,7 @@ def timing_ours() -> Iterator[list[float]]:
 
         return call
 
-    entries = {RLMetricsCallback: "on_", Recording: ("record", "phase"), TimedBlock: "__e"}
+    entries = {RLMetricsCallback: "on_", RLTracker: ("record", "phase"), TimedBlock: "__e"}
     with ExitStack() as stack:
         for owner, starts in entries.items():
             for name in [name for name in vars(owner) if name.startswith(starts)]:  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ from typing import Any
 from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import By, Data
 from rlmetrics._inputs.tokens import read_tokens
+from rlmetrics._signatures import takes_arguments_of
 from rlmetrics._state.fields import Moments
 from rlmetrics._state.layout import FieldTotals
 from rlmetrics._state.measurement import Measurement
@@ -49,7 +50,7 @@ class CriticSpec(BuiltinSpec):
         returns: Data,
         mask: Data | None = None,
         *,
-        by: Any = None,
+        by: By | None = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
     ) -> Call:
@@ -74,22 +75,7 @@ class CriticStats(StandaloneMetric):
     def __init__(self, *, max_slices: int = CardinalityLimiter.max_slices, **kwargs: Any) -> None:
         super().__init__(CriticSpec(), max_slices=max_slices, **kwargs)
 
-    def update(
-        self,
-        values: Data,
-        returns: Data,
-        mask: Data | None = None,
-        *,
-        by: By | None = None,
-        sample_mask: Data | None = None,
-        cu_seqlens: Data | None = None,
-    ) -> None:
+    @takes_arguments_of(CriticSpec.measure)
+    def update(self, **arguments: Any) -> None:
         """Add the `[batch, length]` values and returns that `mask` selects."""
-        super().update(
-            values=values,
-            returns=returns,
-            mask=mask,
-            by=by,
-            sample_mask=sample_mask,
-            cu_seqlens=cu_seqlens,
-        )
+        super().update(**arguments)

@@ -10,6 +10,7 @@ from rlmetrics._devices import common_device
 from rlmetrics._inputs.convert import By, Data, to_tensor
 from rlmetrics._inputs.slices import Slices, read_axes
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
+from rlmetrics._signatures import takes_arguments_of
 from rlmetrics._state.fields import Max
 from rlmetrics._state.measurement import Measurement
 from rlmetrics._tensors import is_finite, masked_max, require_same_shape
@@ -68,7 +69,7 @@ class LogitSpec(BuiltinSpec):
         sampler_logits: Data,
         mask: Data | None = None,
         *,
-        by: Any = None,
+        by: By | None = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
     ) -> Measurement:
@@ -143,22 +144,7 @@ class LogitDivergence(StandaloneMetric):
     def __init__(self, *, max_slices: int = CardinalityLimiter.max_slices, **kwargs: Any) -> None:
         super().__init__(LogitSpec(), max_slices=max_slices, **kwargs)
 
-    def update(
-        self,
-        trainer_logits: Data,
-        sampler_logits: Data,
-        mask: Data | None = None,
-        *,
-        sample_mask: Data | None = None,
-        cu_seqlens: Data | None = None,
-        by: By | None = None,
-    ) -> None:
+    @takes_arguments_of(LogitSpec.measure)
+    def update(self, **arguments: Any) -> None:
         """Add `[..., vocabulary]` logits or log-probs. `mask` has the shape of the leading axes."""
-        super().update(
-            trainer_logits=trainer_logits,
-            sampler_logits=sampler_logits,
-            mask=mask,
-            sample_mask=sample_mask,
-            cu_seqlens=cu_seqlens,
-            by=by,
-        )
+        super().update(**arguments)

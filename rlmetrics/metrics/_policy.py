@@ -16,6 +16,7 @@ from rlmetrics._inputs.convert import By, Data
 from rlmetrics._inputs.ragged import Ragged, Rows
 from rlmetrics._inputs.rows import to_rows
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
+from rlmetrics._signatures import takes_arguments_of
 from rlmetrics._state.fields import Max, Min, Moments
 from rlmetrics._state.measurement import Measurement
 from rlmetrics._tensors import (
@@ -130,7 +131,7 @@ class PolicySpec(BuiltinSpec):
         advantages: Data | None = None,
         entropy: Data | None = None,
         mask: Data | None = None,
-        by: Any = None,
+        by: By | None = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
     ) -> Call:
@@ -294,28 +295,7 @@ class PolicyStats(StandaloneMetric):
         self.clip_low, self.clip_high = metric.clip_low, metric.clip_high
         self.clip_level = clip_level
 
-    def update(
-        self,
-        *,
-        logprobs: Data | None = None,
-        old_logprobs: Data | None = None,
-        ref_logprobs: Data | None = None,
-        advantages: Data | None = None,
-        entropy: Data | None = None,
-        mask: Data | None = None,
-        sample_mask: Data | None = None,
-        cu_seqlens: Data | None = None,
-        by: By | None = None,
-    ) -> None:
+    @takes_arguments_of(PolicySpec.measure)
+    def update(self, **arguments: Any) -> None:
         """Add `[batch, length]` values. `advantages` may also be `[batch]` or `[batch, 1]`."""
-        super().update(
-            logprobs=logprobs,
-            old_logprobs=old_logprobs,
-            ref_logprobs=ref_logprobs,
-            advantages=advantages,
-            entropy=entropy,
-            mask=mask,
-            sample_mask=sample_mask,
-            cu_seqlens=cu_seqlens,
-            by=by,
-        )
+        super().update(**arguments)

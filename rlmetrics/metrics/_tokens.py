@@ -22,7 +22,6 @@ from rlmetrics._state.measurement import DeviceRows, Measurement
 from rlmetrics._state.sketch import COUNT, Sketch
 from rlmetrics._state.snapshot import Snapshot
 from rlmetrics._state.table import TableName
-from rlmetrics._tensors import masked_max, masked_min
 from rlmetrics.metrics._keys import Concern, Count, Key, Values, evaluate
 from rlmetrics.metrics._limiter import CardinalityLimiter
 from rlmetrics.metrics._spec import SKETCH, BuiltinSpec, main_layout, sums

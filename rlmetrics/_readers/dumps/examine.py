@@ -34,7 +34,9 @@ class _FileTracker(RLTracker):
         # There may be no other step to confirm a fault.
         self._progress = replace(self._progress, monitor=Monitor(diagnosed_rows=1))
 
-    def add(self, batches: Iterator[RecordCalls], path: Path, notify: Callable[[str], None]) -> None:
+    def add(
+        self, batches: Iterator[RecordCalls], path: Path, notify: Callable[[str], None]
+    ) -> None:
         step, specs = self._training, self._settings.specs
         has_warned = False
         for batch in batches:

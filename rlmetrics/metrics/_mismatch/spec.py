@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from rlmetrics import _validate
 from rlmetrics._diagnosis.causes.measured import UNFIT, are_unfit
 from rlmetrics._diagnosis.histograms import JS_BINS
 from rlmetrics._inputs.call import Call
-from rlmetrics._inputs.convert import Data
+from rlmetrics._inputs.convert import By, Data
 from rlmetrics._inputs.slices import numbered
 from rlmetrics._inputs.turns import Turns, number_turns
 from rlmetrics._state.fields import LogSum, Max, Moments, Sum
@@ -81,11 +80,11 @@ class MismatchSpec(BuiltinSpec):
         cu_seqlens: Data | None = None,
         prompt_mask: Data | None = None,
         policy_lag: Data | float | None = None,
-        generation_mask: Any = None,
-        by: Any = None,
+        generation_mask: Data | None = None,
+        by: By | None = None,
         token_ids: Data | None = None,
         trainer_entropy: Data | None = None,
-        sample_ids: Any = None,
+        sample_ids: Data | None = None,
         sampler_top_ids: Data | None = None,
         sampler_top_logprobs: Data | None = None,
         trainer_top_logprobs: Data | None = None,

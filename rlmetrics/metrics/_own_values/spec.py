@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlmetrics import _validate
 from rlmetrics._inputs.call import Call
-from rlmetrics._inputs.convert import Data, to_tensor
+from rlmetrics._inputs.convert import By, Data, to_tensor
 from rlmetrics._inputs.samples import Samples
 from rlmetrics._inputs.slices import Slices
 from rlmetrics._state.fields import Max, Min, Moments
@@ -127,7 +127,7 @@ class OwnValueSpec(BuiltinSpec):
         mask: Data | None = None,
         *,
         weight: float | Tensor | None = None,
-        by: Any = None,
+        by: By | None = None,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
     ) -> Call:

@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 
 from rlmetrics import _validate
 from rlmetrics._inputs.call import Call
-from rlmetrics._inputs.convert import Data
+from rlmetrics._inputs.convert import By, Data
 from rlmetrics._inputs.slices import Slices
 from rlmetrics._state.fields import Max, Min, Moments, Sum
 from rlmetrics._state.layout import FieldTotals, Layout
@@ -190,10 +189,10 @@ class RewardSpec(BuiltinSpec):
         rewards: Data,
         *,
         group_size: int | None = None,
-        group_ids: Any = None,
+        group_ids: Data | str | int | None = None,
         parts: Mapping[str, Data] | None = None,
         passed: Data | None = None,
-        by: Any = None,
+        by: By | None = None,
         sample_mask: Data | None = None,
     ) -> Call:
         return read_rewards(rewards, group_size, group_ids, parts, passed, sample_mask).read_by(by)

@@ -14,16 +14,18 @@ PASS_RATE, GROUPS = "health/pass_rate", "health/groups"
 # These are derived here.
 SPREAD, TIME_PER_TOKEN, NONFINITE = "health/spread", "health/time_per_token", "health/nonfinite"
 BAD_GRADIENTS, DUPLICATES = "health/bad_gradients", "duplicate_sample_fraction"
+INVALID_LOGPROBS = "health/invalid_logprobs"  # their share of the tokens
 
 # The keys that the checks read only by way of those.
 SOURCES = (
     *("reward_std", "group_reward_std", "advantage_std", "advantage_min", "advantage_max"),
-    *("loss", "total_num_tokens"),
+    *("loss", "total_num_tokens", "compared_tokens", "invalid_logprob_tokens"),
 )
 
 _ADVANTAGE_ROUNDING = 0.05  # equal rewards give standardised advantages of up to this size
 _MUST_BE_FINITE = ("reward", "loss", "pg_loss", "ref_kl", "entropy")
 _COUNTS_OF_INVALID = ("invalid_rewards", "loss_invalid", "pg_loss_invalid")
+_LOOKED_AT = (*_MUST_BE_FINITE, *_COUNTS_OF_INVALID, BAD_GRADIENTS, INVALID_LOGPROBS)
 
 
 def by_scope(row: Mapping[str, float | None]) -> dict[str, dict[str, float]]:
@@ -82,7 +84,9 @@ def _derive(row: dict[str, float]) -> None:
     if "grad_norm" in row or "invalid_grad_norms" in row:
         is_bad = not math.isfinite(get("grad_norm", 0)) or get("invalid_grad_norms", 0) > 0
         row[BAD_GRADIENTS] = float(is_bad)
-    if any(key in row for key in (*_MUST_BE_FINITE, *_COUNTS_OF_INVALID, BAD_GRADIENTS)):
+    if (invalid := get("invalid_logprob_tokens", -1)) >= 0 and get("compared_tokens", -1) >= 0:
+        row[INVALID_LOGPROBS] = invalid / max(1, invalid + row["compared_tokens"])
+    if any(key in row for key in _LOOKED_AT):
         row[NONFINITE] = float(bool(nonfinite_keys(row)))
 
 

@@ -63,7 +63,7 @@ class Monitor:
         every = (*CHECKS, *checks)
         self._checks = [each for each in every if each.name not in self._mute]
         self._of_slices = [each for each in self._checks if each.per_slice]
-        self._kept = keys_of(every)
+        self._kept = keys_of(every) | {"refused_calls"}
         self._kept_in_slices = keys_of(each for each in every if each.per_slice)
         self._forget()
 
@@ -298,6 +298,10 @@ class Monitor:
                 yield check.name, lacking[0]
             elif rows < check.min_rows:
                 yield check.name, "more rows"
+        refused = whole.get("refused_calls")
+        if refused and refused.values[-1] > 0 and newest - refused.steps[-1] < GONE_ROWS:
+            lost = f"{refused.values[-1]:,.0f} left out in step {refused.steps[-1]}"
+            yield "refused_calls", f"valid input: {lost}"
         for subject, (_, since) in self.alarms.pending.items():
             if subject.source == "diagnosis" and subject.cause not in raised:
                 yield subject.cause, f"more steps, to confirm a finding of step {since}"

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from torchmetrics import MetricCollection
 
-from rlmetrics import RLTracker, Snapshot
+from rlmetrics import RewardStats, RLTracker, Snapshot
 from rlmetrics.callbacks import RLMetricsCallback, get_tracker
 from rlmetrics.extend import Detector, Key, MetricSpec, Min, StandaloneMetric, Sum, read_batch
 from tests.extend.surprise import Surprise
@@ -160,3 +161,14 @@ def test_an_evaluation_in_a_plain_loop():
     logs = tracker.step()
     assert_right(logs, [0])
     assert aime.logs["aime/reward"] == 1 and "reward" not in logs and "time/paused" in logs
+
+
+def test_a_collection_passes_a_users_metric_the_arguments_that_it_names():
+    class Named(Surprise):
+        def measure(self, logprobs, mask=None):
+            return super().measure(logprobs, mask)
+
+    metrics = MetricCollection([RewardStats(), StandaloneMetric(Named())])
+    metrics.update(rewards=[0.0, 1.0], logprobs=[[-1.0, -3.0]])
+    found = numbers(metrics.compute())
+    assert (found["reward"], found["surprise"]) == (0.5, 2)

@@ -317,3 +317,34 @@ def test_ranks_agree_with_no_further_collective():
     (first, *counts), (second, *others) = on_ranks(2, _collapse_on_ranks)
     assert first == second and first.severity == "error"
     assert (counts, others) == ([1, 30], [0, 30])
+
+
+def micro_batches(tracker, spoil):
+    torch.manual_seed(0)
+    for _ in range(5):
+        for index in range(8):
+            sampler = -3 * torch.rand(2, 32) - 0.3
+            given = {"trainer_logprobs": sampler + 0.005 * torch.randn(2, 32)}
+            tracker.record_logprobs(sampler_logprobs=sampler, **given | spoil(index))
+        tracker.step()
+
+
+@pytest.mark.filterwarnings("ignore:rlmetrics")
+def test_a_quarter_of_the_logprobs_being_nan_is_an_alarm_also_in_the_record(tmp_path):
+    tracker = RLTracker(log_dir=tmp_path)
+    nan = {"trainer_logprobs": torch.full((2, 32), torch.nan)}
+    micro_batches(tracker, lambda index: nan if index < 2 else {})
+    for health in (tracker.health(), rlmetrics.check(tmp_path)):
+        (finding,) = health.findings
+        assert (finding.cause, finding.severity) == ("nonfinite", "warning")
+        assert "25% of the tokens" in finding.seen
+
+
+@pytest.mark.filterwarnings("ignore:rlmetrics")
+def test_the_verdict_names_refused_calls_until_they_have_stopped():
+    tracker = RLTracker(on_bad_input="warn")
+    micro_batches(tracker, lambda index: {"mask": torch.full((2, 32), 2)} if index else {})
+    assert "7 left out in step" in tracker.health().unchecked["refused_calls"]
+    for _ in range(4):
+        micro_batches(tracker, lambda index: {})
+    assert "refused_calls" not in tracker.health().unchecked

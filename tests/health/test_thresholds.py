@@ -95,6 +95,12 @@ def entropy(cause, before, after, reward=0.5, swing=0.0):
     )
 
 
+def invalid_logprobs(percent, rows):
+    invalid = [0] * 5 + [percent] * rows
+    compared = [100 - each for each in invalid]
+    return stands("nonfinite", {"invalid_logprob_tokens": invalid, "compared_tokens": compared})
+
+
 def gradients(*norms):
     return stands("nonfinite", {"grad_norm": list(norms)})
 
@@ -190,6 +196,8 @@ CASES = {
     "entropy.MAX_LEFT_WITH_GAIN": (lambda x: entropy("collapse", 1, x, 0.9), 0.015, 0.025),
     "entropy.MIN_QUICK_SIGMAS": (lambda x: entropy("collapse", 1, 0.01, swing=x), 0.25, 0.36),
     "entropy.MIN_GAIN": (lambda x: entropy("collapse", 1, 0.05, 0.5 + x), 0.08, 0.12),
+    "stability.MIN_INVALID_LOGPROBS": (lambda n: invalid_logprobs(n, 3), 12, 8),
+    "stability.INVALID_LOGPROB_ROWS": (lambda n: invalid_logprobs(25, n), 3, 2),
     "stability.MIN_BAD_GRADIENTS": (lambda n: gradients(1.0, *[NAN] * n), 3, 2),
     "stability.SCALER_ROWS": (lambda n: gradients(*[NAN] * n), 10, 9),
     "stability.MIN_HIGH_ROWS": (lambda n: jump("grad_norm", 1, 100, n), 4, 3),

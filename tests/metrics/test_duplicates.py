@@ -43,3 +43,10 @@ def test_copies_need_the_same_order_and_the_same_step():
     assert run.take_row()["duplicate_sample_fraction"] == 0.25
     twice = logprobs.repeat(2, 1)
     assert computed(LogprobMismatch(), twice, twice)["duplicate_sample_fraction"] == 0.5
+
+
+@pytest.mark.filterwarnings("ignore:rlmetrics")
+def test_samples_without_a_valid_token_are_no_copies():
+    sampler = -torch.rand(8, 5)
+    trainer = sampler.index_fill(0, torch.arange(3), torch.nan)
+    assert computed(LogprobMismatch(), trainer, sampler)["duplicate_sample_fraction"] == 0

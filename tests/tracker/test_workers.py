@@ -28,9 +28,10 @@ def record_episodes(tracker, seed, **by):
     by["env"] = rng.choice(["math", "code", "web", "games"], 8)
     mask = batch["generation_mask"] & (torch.arange(40) % 9 > 0)
     tracker.record_tokens(prompt_mask=batch["prompt_mask"], generation_mask=mask, by=by)
-    logprobs = batch["trainer_logprobs"], batch["sampler_logprobs"], mask
+    # In float32, joined calls would round their sums in another order than separate ones.
+    logprobs = batch["trainer_logprobs"].double(), batch["sampler_logprobs"].double(), mask
     tracker.record_logprobs(*logprobs, policy_lag=batch["policy_lag"], by=by)
-    tracker.record_policy(entropy=batch["entropy"], mask=mask, by=by)
+    tracker.record_policy(entropy=batch["entropy"].double(), mask=mask, by=by)
     ids, parts = rng.integers(5, size=8), {"format": rng.random(8)}
     tracker.record_rewards(batch["rewards"], group_ids=ids, parts=parts, by=by)
     tracker.record(f"latency_{seed % 2}", rng.exponential(size=8), stats=["mean", "p90"], by=by)

@@ -7,6 +7,8 @@ from rlmetrics._health.series import CHUNK_ROWS, quantile
 # Under float16, the loss scaler skips a few first updates and a rare later one by design.
 MIN_BAD_GRADIENTS = 3  # of the last ten rows
 SCALER_ROWS = 10
+# An engine may fail to score a few samples, now and then.
+MIN_INVALID_LOGPROBS, INVALID_LOGPROB_ROWS = 0.1, 3
 
 MIN_HIGH_ROWS = 4  # of the last five; healthy runs have single spikes of 20 times
 MIN_GRADIENT_FACTOR = 10.0  # over a high quantile, since steps without signal have a norm near 0
@@ -42,7 +44,7 @@ def _nonfinite(rows: Rows) -> Symptom | None:
         or sum(recent) < MIN_BAD_GRADIENTS
         or (bad.least and bad.rows < SCALER_ROWS)
     ):
-        return None
+        return _invalid_logprobs(rows)
     text = (
         f"The gradients were NaN or infinite in {sum(recent):.0f} of the last {len(recent)} rows."
     )
@@ -51,11 +53,23 @@ def _nonfinite(rows: Rows) -> Symptom | None:
     return symptom(text, since, None, share, severity="error" if is_constant else "warning")
 
 
+def _invalid_logprobs(rows: Rows) -> Symptom | None:
+    shares = rows.series(inputs.INVALID_LOGPROBS)
+    recent = shares.values[-INVALID_LOGPROB_ROWS:]
+    if len(recent) < INVALID_LOGPROB_ROWS or min(recent) < MIN_INVALID_LOGPROBS:
+        return None
+    text = (
+        f"{recent[-1]:.0%} of the tokens have a log-prob that is missing, not finite or above 0. "
+        "They are left out, and counted as `invalid_logprob_tokens`."
+    )
+    return symptom(text, shares.steps[-len(recent)], None, recent[-1], severity="warning")
+
+
 NONFINITE = Check(
     "nonfinite",
     _nonfinite,
     needs=[inputs.NONFINITE],
-    reads=[inputs.BAD_GRADIENTS],
+    reads=[inputs.BAD_GRADIENTS, inputs.INVALID_LOGPROBS],
     needs_text="reward, loss or grad_norm",
     for_rows=1,
     headline="Some values are NaN or infinite",
@@ -63,7 +77,9 @@ NONFINITE = Check(
     "overflow. A skipped update learns nothing.",
     rule="A reward, a loss, the entropy or the KL to the reference model is NaN or infinite, "
     f"even if the means skip that value. For gradients, it takes {MIN_BAD_GRADIENTS} of "
-    f"{SCALER_ROWS} rows, because float16's loss scaler skips a few updates by design.",
+    f"{SCALER_ROWS} rows, because float16's loss scaler skips a few updates by design. For "
+    f"log-probs, it takes {MIN_INVALID_LOGPROBS:.0%} of the tokens in each of "
+    f"{INVALID_LOGPROB_ROWS} rows.",
     why="Either the weights are being destroyed, or updates are skipped and nothing is learnt.",
     mute_if="NaN is how your grader abstains. `sample_mask` is the better way to say that",
 )

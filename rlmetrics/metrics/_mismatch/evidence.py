@@ -64,7 +64,7 @@ def keep_evidence(
     windows = place_windows(facts, centres, samples, first_slots)
     of_sample, of_worst, of_windows = facts.pick(sampled, worst.slot, windows.slots)
     return {
-        HASHES.name: _tally_hashes(of_contents, counts),
+        HASHES.name: _tally_hashes(of_contents, sums.per_sample["tokens"]),
         TOKEN_SAMPLE.name: _sample_entries(keys, of_sample),
         WORST_TOKENS.name: worst_entries(worst, of_worst, first_slots),
         EXCERPTS.name: excerpt_entries(centres, windows, of_windows),
@@ -174,7 +174,7 @@ def read_sampled(stored: Array) -> SampledTokens:
 
 
 def _tally_hashes(hashes: Tensor, counts: Tensor) -> Tensor:
-    """The field `HASHES`: the number of samples under each. One without tokens copies nothing."""
+    """The field `HASHES`: the samples under each. One with no valid token copies nothing."""
     keys = (hashes & (Tally.KEYS - 1)).masked_fill_(counts == 0, Tally.KEYS).sort().values
     # At the first of equal keys, this is their number. It is lower at the others.
     following = torch.searchsorted(keys, keys, right=True)

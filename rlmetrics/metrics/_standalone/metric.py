@@ -1,6 +1,7 @@
 """The torchmetrics shell around a metric. No other file knows torchmetrics' private members."""
 
 import functools
+import inspect
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -271,6 +272,12 @@ class StandaloneMetric(collective.HoldsProcessGroup, Metric):
             state_dict[name] = checkpoint.loaded(state_dict[name], name, self._format)
             self._update_count = max(1, self._update_count)  # torchmetrics does not save it
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
+        """What a collection passes on. A user's metric declares its arguments in `measure`."""
+        if type(self).update is StandaloneMetric.update:
+            self._update_signature = inspect.signature(self._metric.measure)
+        return super()._filter_kwargs(**kwargs)
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
         @never_traced

@@ -113,7 +113,7 @@ class Monitor:
         """Whether anything has been recorded that a verdict could rest on."""
         found = self._scopes.get("", {})
         return bool(self._diagnosed or self.alarms.standing) or any(
-            not key.startswith(("time/", "step_time")) for key in found
+            not key.startswith(("time/", "step_time", "refused_calls")) for key in found
         )
 
     @property

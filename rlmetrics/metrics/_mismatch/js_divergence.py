@@ -13,6 +13,7 @@ from rlmetrics import _validate
 from rlmetrics._inputs.call import Call
 from rlmetrics._inputs.convert import Data
 from rlmetrics._inputs.tokens import TokenBatch, read_tokens
+from rlmetrics._signatures import takes_arguments_of
 from rlmetrics._state.measurement import Measurement
 from rlmetrics._tensors import block_size, blocks, working_dtype
 from rlmetrics.functional._gaps import GAP_LIMIT, validity
@@ -44,6 +45,7 @@ class JSSpec(BuiltinSpec):
         trainer_logprobs: Data,
         sampler_logprobs: Data,
         mask: Data | None = None,
+        *,
         sample_mask: Data | None = None,
         cu_seqlens: Data | None = None,
     ) -> Call:
@@ -121,16 +123,7 @@ class JSDivergence(ScalarMetric):
         super().__init__(JSSpec(estimator), estimator, **kwargs)
         self.estimator = estimator
 
-    def update(
-        self,
-        trainer_logprobs: Data,
-        sampler_logprobs: Data,
-        mask: Data | None = None,
-        *,
-        sample_mask: Data | None = None,
-        cu_seqlens: Data | None = None,
-    ) -> None:
+    @takes_arguments_of(JSSpec.measure)
+    def update(self, **arguments: Any) -> None:
         """Add the `[batch, length]` log-probs that `mask` selects."""
-        self._record(
-            self._metric, trainer_logprobs, sampler_logprobs, mask, sample_mask, cu_seqlens
-        )
+        super().update(**arguments)
